@@ -1,0 +1,27 @@
+"""The `afresh` command."""
+
+import sys
+
+import typer
+
+from afresh.core.errors import AfreshError
+
+app = typer.Typer(
+    help="Reinforcement learning with verifiable rewards that spends its samples on unsolved problems.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+WITH_OVERRIDES = {"allow_extra_args": True, "ignore_unknown_options": True}
+
+
+def main() -> None:
+    try:
+        app()
+    except AfreshError as error:
+        from afresh.core.secrets import redact
+        from afresh.core.text import printable
+
+        print(f"Error: {printable(redact(str(error)))}", file=sys.stderr)
+        sys.exit(1)

@@ -1,0 +1,1 @@
+"""The Ray and Redis that a run starts for itself, or joins."""

@@ -1,0 +1,1 @@
+"""The NGU rule, leases, staleness and admission, on Redis."""

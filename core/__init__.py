@@ -1,0 +1,1 @@
+"""Settings, records, problem files, the run folder and the weights format."""

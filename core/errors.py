@@ -1,0 +1,13 @@
+"""Errors that are shown to the user as a message, with no traceback."""
+
+
+class AfreshError(Exception):
+    """Something that the user can put right. The message says what and how."""
+
+
+class ConfigError(AfreshError):
+    """A setting is unknown or impossible."""
+
+
+class DataError(AfreshError):
+    """A problem file cannot be read as it is."""

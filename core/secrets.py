@@ -1,0 +1,25 @@
+"""Keeps passwords and keys out of logs and run files."""
+
+import re
+from typing import Any
+
+_USER_INFO = re.compile(r"(?<=://)[^/\s]*@")
+_QUERY_SECRET = re.compile(r"(?i)([?&][\w-]*(?:password|token|secret|key|signature|sig)=)[^&\s]+")
+_SECRET_NAME = re.compile(r"(?i)(^|_)(password|secret|api_?key|access_?key|token|credentials?)$")
+HIDDEN = "***"
+
+
+def redact(text: str) -> str:
+    """`text` without the credentials of the URLs in it."""
+    return _QUERY_SECRET.sub(rf"\1{HIDDEN}", _USER_INFO.sub(f"{HIDDEN}@", text))
+
+
+def redact_settings(value: Any, name: str = "") -> Any:
+    """Nested settings without the values whose names say that they are secret."""
+    if isinstance(value, dict):
+        return {key: redact_settings(item, key) for key, item in value.items() if item is not None}
+    if isinstance(value, list | tuple):
+        return [redact_settings(item, name) for item in value]
+    if isinstance(value, str):
+        return HIDDEN if _SECRET_NAME.search(name) else redact(value)
+    return value

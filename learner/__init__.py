@@ -1,0 +1,1 @@
+"""Advantages, packing, the loss and the optimizer step."""
