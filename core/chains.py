@@ -1,0 +1,92 @@
+"""A chain, and what is reported of each of its rounds."""
+
+import hashlib
+from enum import StrEnum
+from typing import Any
+
+from msgspec import Struct
+
+from afresh.core.records import Finish, Prompt, Verdict
+
+
+class Outcome(StrEnum):
+    """Where a chain goes next."""
+
+    READY = "ready"
+    SOLVED = "solved"
+    RETRY = "retry"
+    GIVEN_UP = "given_up"
+    FAILED = "failed"
+
+
+class Held(Struct, frozen=True, array_like=True):
+    """What the rules need of a completion whose tokens the buffer still holds."""
+
+    index: int
+    round: int
+    score: float
+    tokens: int
+    oldest_version: int
+    submitted_version: int  # the learner's version when its round was handed in
+
+
+class Evaluation(Struct, frozen=True):
+    """Marks a round that measures one version and is never trained."""
+
+    name: str
+    version: int
+    samples: int
+
+
+class Chain(Struct, frozen=True, omit_defaults=True):
+    """All rounds of one visit to a problem."""
+
+    id: str
+    prompt: Prompt
+    rounds: int = 0
+    samples: int = 0
+    reward_sum: float = 0.0
+    best: float | None = None  # None: the next round is judged as a first
+    held: list[Held] = []
+    reopened: bool = False
+    strikes: int = 0  # rounds in a row that were unscorable or crashed their actor
+    crashes: int = 0  # the crashes among those
+    evaluation: Evaluation | None = None
+
+
+class Rollout(Struct, frozen=True):
+    """A completion as a person reads it."""
+
+    text: str
+    tokens: int
+    finish: Finish
+    oldest_version: int
+    newest_version: int
+    verdict: Verdict
+
+
+class Round(Struct, frozen=True, omit_defaults=True):
+    """The report of one round, for the run's logs."""
+
+    chain: str
+    problem: str
+    number: int  # from 1
+    outcome: Outcome | None  # None for an evaluation round
+    prompt: str | list[dict[str, Any]]
+    rollouts: list[Rollout]
+    actor: str = ""
+    evaluation: Evaluation | None = None
+
+    @property
+    def scores(self) -> list[float]:
+        return [rollout.verdict.score for rollout in self.rollouts if rollout.verdict.error is None]
+
+
+def seed_of(*parts: object) -> int:
+    """A 56-bit seed that depends on `parts` alone, in any process."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=7).digest())
+
+
+def coin(*parts: object) -> float:
+    """Uniform in [0, 1), seeded by `parts`."""
+    return (seed_of(*parts) >> 3) / 2**53

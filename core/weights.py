@@ -1,0 +1,59 @@
+"""Weights as safetensors chunks: the one form in which they are published and checkpointed."""
+
+import json
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+import safetensors.torch
+import torch
+from numpy.typing import NDArray
+
+CHUNK_BYTES = 256 << 20
+_DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16, "U8": torch.uint8}
+
+Chunk = NDArray[np.uint8]  # as an array, Ray's object store hands it over with no copy
+
+
+class Weights(NamedTuple):
+    generation: int
+    version: int
+    chunks: list[Chunk]
+
+
+def to_chunks(tensors: Iterable[tuple[str, torch.Tensor]], limit: int = CHUNK_BYTES) -> Iterator[Chunk]:
+    """Whole tensors, a safetensors file of about `limit` bytes at a time."""
+    batch: dict[str, torch.Tensor] = {}
+    size = 0
+    for name, tensor in tensors:
+        batch[name] = tensor.detach().cpu().contiguous()
+        size += tensor.nbytes
+        if size >= limit:
+            yield np.frombuffer(safetensors.torch.save(batch), dtype=np.uint8)
+            batch, size = {}, 0
+    if batch:
+        yield np.frombuffer(safetensors.torch.save(batch), dtype=np.uint8)
+
+
+def from_chunks(chunks: Iterable[Chunk]) -> Iterator[tuple[str, torch.Tensor]]:
+    """Read-only views into the chunks. safetensors' own loader would copy each twice."""
+    for chunk in chunks:
+        body = 8 + int.from_bytes(chunk[:8].tobytes(), "little")
+        header = json.loads(chunk[8:body].tobytes())
+        header.pop("__metadata__", None)
+        for name, entry in header.items():
+            start, end = entry["data_offsets"]
+            data = torch.from_dlpack(chunk[body + start : body + end])
+            yield name, data.view(_DTYPES[entry["dtype"]]).reshape(entry["shape"])
+
+
+@torch.no_grad()
+def load_chunks(model: torch.nn.Module, chunks: Iterable[Chunk]) -> None:
+    """Copies the chunks into the model's trainable parameters, all of which they must cover."""
+    missing = {name: each for name, each in model.named_parameters() if each.requires_grad}
+    for name, tensor in from_chunks(chunks):
+        if name not in missing:
+            raise ValueError(f"The weights hold {name}, which the model lacks.")
+        missing.pop(name).copy_(tensor)
+    if missing:
+        raise ValueError(f"The weights lack {len(missing)} tensors, such as {next(iter(missing))}.")

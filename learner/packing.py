@@ -1,0 +1,104 @@
+"""Rows into micro-batches, with each shared prefix once.
+
+A pack is a prefix tree laid out depth first. So token j is an ancestor of token i exactly when
+j <= i < ends[j], and that is the attention mask.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ints = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Row:
+    """A prompt and one completion."""
+
+    ids: NDArray[np.int32]
+    sampled_logprobs: NDArray[np.float32]  # of the completion's tokens, which are the last of `ids`
+    advantage: float
+    current: NDArray[np.bool_] | bool = False  # which of them the learner's own version sampled
+
+    @property
+    def start(self) -> int:
+        return len(self.ids) - len(self.sampled_logprobs)
+
+    @property
+    def inputs(self) -> NDArray[np.int32]:
+        """The last token predicts nothing."""
+        return self.ids[:-1]
+
+
+@dataclass(frozen=True)
+class Pack:
+    ids: Ints
+    positions: Ints
+    ends: Ints  # where each token's subtree ends
+    sources: Ints  # for each loss token, row after row, the place whose output predicts it
+
+
+def shared_length(a: NDArray[np.int32], b: NDArray[np.int32]) -> int:
+    length = min(len(a), len(b))
+    differs = np.flatnonzero(a[:length] != b[:length])
+    return int(differs[0]) if len(differs) else length
+
+
+def tree_order(rows: Sequence[Row]) -> list[Row]:
+    """Sorted, so that the rows under any prefix stand together."""
+    return sorted(rows, key=lambda row: row.inputs.tobytes())
+
+
+def new_tokens(rows: Sequence[Row]) -> list[int]:
+    """The tokens that each row adds to the tree of those before it."""
+    return [len(row.inputs) - (i and shared_length(rows[i - 1].inputs, row.inputs)) for i, row in enumerate(rows)]
+
+
+def pack(rows: Sequence[Row]) -> Pack:
+    """`rows` must be in tree order."""
+    added = new_tokens(rows)
+    ids, positions, ends = (np.empty(sum(added), np.int64) for _ in range(3))
+    sources, path, size = [], np.empty(0, np.int64), 0
+    for row, count in zip(rows, added, strict=True):
+        shared = len(row.inputs) - count
+        path = np.concatenate([path[:shared], np.arange(size, size + count)])
+        ids[size : size + count] = row.inputs[shared:]
+        positions[size : size + count] = np.arange(shared, shared + count)
+        size += count
+        ends[path] = size
+        sources.append(path[row.start - 1 :])
+    return Pack(ids, positions, ends, np.concatenate(sources))
+
+
+def packed_batches(rows: Sequence[Row], budget: int) -> Iterator[list[Row]]:
+    """Micro-batches whose trees hold at most `budget` tokens, or one row."""
+    rows = tree_order(rows)
+    batch: list[Row] = []
+    size = 0
+    for row, count in zip(rows, new_tokens(rows), strict=True):
+        if batch and size + count > budget:
+            yield batch
+            batch = []
+        size = size + count if batch else len(row.inputs)
+        batch.append(row)
+    if batch:
+        yield batch
+
+
+def padded_batches(rows: Sequence[Row], budget: int) -> Iterator[list[Row]]:
+    """Micro-batches that hold at most `budget` tokens once padded, or one row."""
+    remaining = sorted(rows, key=lambda row: -len(row.ids))
+    while remaining:
+        count = max(1, budget // len(remaining[0].inputs))
+        yield remaining[:count]
+        remaining = remaining[count:]
+
+
+def share_of(rows: Sequence[Row], rank: int, ranks: int) -> list[Row]:
+    """One rank's rows: a stretch of the tree with about its part of the tokens."""
+    rows = tree_order(rows)
+    added = np.array(new_tokens(rows))
+    owners = (np.cumsum(added) - added / 2) * ranks // (added.sum() + 1e-9)
+    return [row for row, owner in zip(rows, owners, strict=True) if owner == rank]

@@ -1,0 +1,109 @@
+"""The model as the loss sees it: rows in, the log-probs of their sampled tokens out."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from afresh.core.errors import ConfigError
+from afresh.core.models import agree, probe_length
+from afresh.learner import packing
+from afresh.learner.attention import TREE, Tree
+from afresh.learner.packing import Row
+
+LOGIT_BYTES = 128 << 20
+
+
+class Policy(torch.nn.Module):
+    """Holds logits for one chunk of loss tokens at a time."""
+
+    def __init__(self, model: Any, temperature: float, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.model, self.temperature, self.dtype = model, temperature, dtype
+        self.chunk_tokens = max(1, LOGIT_BYTES // (4 * model.get_output_embeddings().weight.shape[0]))
+        self.packed = False
+        self._plain_attention = model.config._attn_implementation
+
+    def set_packed(self, packed: bool) -> None:
+        self.packed = packed
+        self.model.set_attn_implementation(TREE if packed else self._plain_attention)
+
+    def micro_batches(self, rows: Sequence[Row], budget: int) -> Iterator[list[Row]]:
+        return (packing.packed_batches if self.packed else packing.padded_batches)(rows, budget)
+
+    def forward(self, rows: Sequence[Row]) -> tuple[Tensor, Tensor]:
+        """The log-prob of each loss token of a micro-batch, row after row, and the entropy at its place."""
+        device = self.model.device
+        with torch.autocast(device.type, self.dtype, enabled=self.dtype != torch.float32):
+            hidden = self._packed(rows) if self.packed else self._padded(rows)
+            targets = torch.from_numpy(np.concatenate([row.ids[row.start :] for row in rows])).long().to(device)
+            *early, last = zip(hidden.split(self.chunk_tokens), targets.split(self.chunk_tokens), strict=True)
+            # The last chunk's logits are kept, since the backward pass starts with them. The rest are computed again.
+            parts = [checkpoint(self._head, *chunk, use_reentrant=False) for chunk in early] + [self._head(*last)]
+        logprobs, entropy = (torch.cat(each) for each in zip(*parts, strict=True))
+        return logprobs, entropy
+
+    def _packed(self, rows: Sequence[Row]) -> Tensor:
+        pack, device = packing.pack(rows), self.model.device
+        ids, positions, sources = (torch.from_numpy(each).to(device) for each in (pack.ids, pack.positions, pack.sources))
+        output = self.model.base_model(ids[None], position_ids=positions[None], use_cache=False, tree=Tree(pack, device))
+        return output.last_hidden_state[0].index_select(0, sources)  # type: ignore[no-any-return]
+
+    def _padded(self, rows: Sequence[Row]) -> Tensor:
+        # Padding on the right needs no mask: a causal model never looks there.
+        inputs = [torch.from_numpy(row.inputs.astype(np.int64)) for row in rows]
+        ids = torch.nn.utils.rnn.pad_sequence(inputs, batch_first=True).to(self.model.device)
+        hidden = self.model.base_model(ids, use_cache=False).last_hidden_state
+        return torch.cat([each[row.start - 1 : len(row.inputs)] for each, row in zip(hidden.unbind(), rows, strict=True)])
+
+    def _head(self, hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        config = self.model.config.get_text_config()
+        scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
+        logits = self.model.get_output_embeddings()(hidden).float()
+        if cap := getattr(config, "final_logit_softcapping", None):
+            logits, scale = (logits * (scale / cap)).tanh(), cap
+        if scale != self.temperature:
+            logits = logits * (scale / self.temperature)
+        logprobs = logits.log_softmax(-1)
+        with torch.no_grad():
+            entropy = -logprobs.exp().mul_(logprobs).sum(-1)
+        return logprobs.gather(-1, targets[:, None])[:, 0], entropy
+
+
+@torch.no_grad()
+def choose_layout(policy: Policy, context: int) -> None:
+    """Packs if that gives the model's own log-probs, as it does not with recurrent layers, say."""
+    rows = _probe_rows(policy, context)
+    policy.set_packed(False)
+    expected = torch.cat([_own_logprobs(policy, row) for row in rows])
+    try:
+        policy.set_packed(True)
+        if agree(policy(rows)[0], expected, policy.dtype):
+            return
+    except torch.OutOfMemoryError:
+        raise
+    except (TypeError, ValueError, RuntimeError, IndexError, KeyError, AttributeError):
+        pass  # the model does not take our attention
+    policy.set_packed(False)
+    if not agree(policy(rows)[0], expected, policy.dtype):
+        raise ConfigError(f"afresh cannot reproduce the logits of {type(policy.model).__name__} from its hidden states.")
+
+
+def _probe_rows(policy: Policy, context: int) -> list[Row]:
+    """Two branches of one prompt, and a row that shares nothing."""
+    length, vocabulary = max(3, probe_length(policy.model, context)), policy.model.get_output_embeddings().weight.shape[0]
+    ids = np.random.default_rng(0).integers(vocabulary, size=(3, length), dtype=np.int32)
+    tail = min(6, length - 1)
+    ids[1, :-tail] = ids[0, :-tail]
+    return packing.tree_order([Row(each, np.zeros(tail, np.float32), 0.0) for each in ids])
+
+
+def _own_logprobs(policy: Policy, row: Row) -> Tensor:
+    ids = torch.from_numpy(row.ids).long().to(policy.model.device)
+    with torch.autocast(ids.device.type, policy.dtype, enabled=policy.dtype != torch.float32):
+        logits = policy.model(ids[None, :-1], use_cache=False).logits[0, row.start - 1 :]
+    logprobs: Tensor = (logits.float() / policy.temperature).log_softmax(-1)
+    return logprobs.gather(-1, ids[row.start :, None])[:, 0]

@@ -1,0 +1,44 @@
+"""The learner's weights and its part of a checkpoint, as chunks of whole tensors that fit any number of workers."""
+
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch import Tensor
+
+from afresh.core.weights import Chunk, from_chunks, to_chunks
+from afresh.learner.sharding import part_like, whole
+from afresh.learner.trainer import Trainer
+
+RANDOM = "random_state"
+
+
+def weight_chunks(trainer: Trainer, dtype: torch.dtype = torch.float32) -> Iterator[Chunk]:
+    """The trained weights: with LoRA, the adapter alone. A tied weight appears once."""
+    return to_chunks((name, whole(each.detach().to(dtype))) for name, each in trainer.parameters.items())
+
+
+def optimizer_chunks(trainer: Trainer) -> Iterator[Chunk]:
+    def tensors() -> Iterator[tuple[str, Tensor]]:
+        yield RANDOM, torch.get_rng_state()
+        for name, parameter in trainer.parameters.items():
+            for key, value in trainer.optimizer.state.get(parameter, {}).items():
+                yield f"{name}/{key}", whole(value)
+
+    return to_chunks(tensors())
+
+
+@torch.no_grad()
+def load_state(trainer: Trainer, chunks: Iterable[Chunk]) -> None:
+    """Takes chunks of either kind."""
+    for name, tensor in from_chunks(chunks):
+        if name == RANDOM:
+            torch.set_rng_state(tensor.clone())
+            continue
+        name, _, key = name.partition("/")
+        parameter = trainer.parameters[name]
+        if not key:
+            parameter.copy_(part_like(parameter, tensor))
+        elif key == "step":
+            trainer.optimizer.state[parameter][key] = tensor.to(parameter.device, copy=True)
+        else:
+            trainer.optimizer.state[parameter][key] = part_like(parameter, tensor)

@@ -1,0 +1,102 @@
+"""One rank of the learner. The supervisor calls the same methods on every rank."""
+
+import contextlib
+import os
+import socket
+import threading
+import time
+from collections.abc import Iterator
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from afresh.buffer.batches import Batches
+from afresh.buffer.beats import Beat, Leash, Orphaned, send_beat
+from afresh.buffer.store import UNREACHABLE, Store
+from afresh.core.job import Job
+from afresh.core.models import pick_device
+from afresh.core.weights import Chunk
+from afresh.learner import state
+from afresh.learner.schedule import learning_rate
+from afresh.learner.sharding import Ranks
+from afresh.learner.trainer import Sampled, Trainer, Update
+
+
+class LearnerWorker:
+    def __init__(self, job: Job, name: str, rank: int, node: str) -> None:
+        self._job, self._name, self._node = job, name, node
+        self._ranks = Ranks(rank, job.config.learner.workers)
+        self._store = Store(job.redis_url, job.run_id)
+        self._batches = Batches(self._store, job.config.buffer, job.config.learner.groups_per_step)
+        self._outgoing: Iterator[Chunk] = iter(())
+        threading.Thread(target=self._exit_when_orphaned, daemon=True).start()
+
+    def meeting_point(self) -> tuple[str, int]:
+        """Opens the place where the ranks find each other."""
+        # Given a socket, the store listens on this node's address alone and not on every interface.
+        listener = socket.create_server((self._node, 0), family=socket.AF_INET6 if ":" in self._node else socket.AF_INET)
+        port = listener.getsockname()[1]
+        self._meeting = dist.TCPStore(
+            self._node, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach(), use_libuv=False
+        )
+        return self._node, port
+
+    def start(self, meeting_point: tuple[str, int] | None, gpu: bool) -> str:
+        """Loads the model, and says how it will be trained."""
+        config, device = self._job.config, pick_device(gpu)
+        self._beat("loading the model")
+        if meeting_point:
+            dist.init_process_group(
+                "nccl" if device.type == "cuda" else "gloo",
+                store=dist.TCPStore(*meeting_point, is_master=False, use_libuv=False),
+                rank=self._ranks.rank,
+                world_size=self._ranks.size,
+                timeout=timedelta(seconds=config.cluster.start_seconds),
+            )
+        sampled = Sampled(config.rollout.temperature, self._job.context)
+        self._trainer = Trainer(config.model, config.learner, sampled, device, config.run.seed, self._ranks)
+        layout = "shared prefixes packed" if self._trainer.policy.packed else "plain rows"
+        return f"{device.type}, {str(self._trainer.dtype).removeprefix('torch.')}, {layout}"
+
+    def step(self, generation: int, version: int, progress: float, threads: int) -> Update:
+        """Trains on the batch that was pulled for `version`."""
+        torch.set_num_threads(threads)
+        groups = self._batches.groups(generation, version)
+        rate = learning_rate(self._job.config.learner, version, progress)
+        return self._trainer.step(groups, version, rate, lambda: self._beat("training"))
+
+    def open_export(self, kind: str) -> None:
+        """Chooses what `next_chunk` gives: `published` weights, or a checkpoint's `weights` or `optimizer`."""
+        if kind == "optimizer":
+            self._outgoing = state.optimizer_chunks(self._trainer)
+        else:
+            lighter = kind == "published" and not self._job.config.model.lora_rank
+            self._outgoing = state.weight_chunks(self._trainer, self._trainer.dtype if lighter else torch.float32)
+
+    def next_chunk(self) -> tuple[bool, Chunk | None]:
+        """Whether there was another chunk; and the chunk, on rank 0."""
+        chunk = next(self._outgoing, None)
+        return chunk is not None, chunk if self._ranks.rank == 0 else None
+
+    def reset(self) -> None:
+        self._trainer.optimizer.state.clear()
+
+    def load_chunk(self, chunk: Chunk) -> None:
+        state.load_state(self._trainer, [chunk])
+
+    def _beat(self, stage: str) -> None:
+        # Raising here would leave the other ranks waiting in a collective.
+        with contextlib.suppress(*UNREACHABLE):
+            send_beat(self._store, self._name, Beat(os.getpid(), self._node, stage))
+
+    def _exit_when_orphaned(self) -> None:
+        leash = Leash(self._job.config.buffer.lease_seconds)
+        with contextlib.suppress(Orphaned):
+            while True:
+                time.sleep(1)
+                try:
+                    leash.check(bool(self._store.redis.exists(self._store.keys.supervised)))
+                except UNREACHABLE:
+                    leash.check(False)
+        os._exit(1)
