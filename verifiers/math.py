@@ -1,0 +1,38 @@
+"""The `math` verifier."""
+
+from afresh.core.config.verifier import VerifierConfig
+from afresh.core.records import Problem, Verdict
+from afresh.verifiers.equality import Equality
+from afresh.verifiers.notation import normal
+from afresh.verifiers.quantities import quantity
+from afresh.verifiers.replies import boxes, judged, references, unanswered
+from afresh.verifiers.statements import final_answers
+
+LONGEST_ANSWER = 10_000
+
+
+def verify(problem: Problem, text: str, config: VerifierConfig) -> Verdict:
+    expected = [_reference(answer) for answer in references(problem)]
+    answers = final_answers(text)
+    if not answers:
+        return unanswered(text)
+    shown = " | ".join(answers)
+    if len(shown) > LONGEST_ANSWER:
+        return judged(False, shown, "the answer is too long to be one")
+    given = _without_conversions([normal(answer) for answer in answers])
+    if any(Equality(config.rounding_digits).same(reference, ", ".join(given)) for reference in expected):
+        return judged(True, shown, "equals the reference")
+    return judged(False, shown, "gives several answers" if len(given) > 1 else "differs from the reference")
+
+
+def _reference(answer: str) -> str:
+    """Some data sets give a whole worked solution as the answer."""
+    if "####" in answer:
+        answer = answer.rpartition("####")[2]
+    return normal(next((content for _, _, content in reversed(list(boxes(answer)))), answer))
+
+
+def _without_conversions(answers: list[str]) -> list[str]:
+    """ "90 minutes, or 1.5 hours" is one answer."""
+    units = [quantity(answer).unit for answer in answers]
+    return answers[:1] if len(answers) == 2 and None not in units and units[0] != units[1] else answers

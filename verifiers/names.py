@@ -1,0 +1,49 @@
+"""Which verifiers grade a problem."""
+
+import difflib
+
+from afresh.core.config.verifier import FunctionConfig, VerifierConfig
+from afresh.core.errors import ConfigError
+from afresh.core.records import Problem
+
+BUILT_IN = ("math", "choice", "exact", "regex", "code")
+
+
+def is_own(name: str) -> bool:
+    return ":" in name
+
+
+def check_name(name: str) -> None:
+    if name not in BUILT_IN and not is_own(name):
+        nearest = max(BUILT_IN, key=lambda valid: difflib.SequenceMatcher(None, name.lower(), valid).ratio())
+        advice = f"{name}:FUNCTION" if name.endswith(".py") else nearest
+        raise ConfigError(
+            f"Unknown verifier {name!r}. Did you mean {advice}? "
+            f"A verifier is one of {', '.join(BUILT_IN)}, or file.py:name or module:name."
+        )
+
+
+def configured(config: VerifierConfig) -> list[FunctionConfig]:
+    """The run's verifiers, for rows that name none."""
+    shared = FunctionConfig.model_fields.keys() & VerifierConfig.model_fields.keys()
+    return config.functions or [FunctionConfig(**{key: getattr(config, key) for key in shared})]
+
+
+def is_customised(config: VerifierConfig) -> bool:
+    return bool(config.functions) or is_own(config.name)
+
+
+def named(config: VerifierConfig, name: str) -> FunctionConfig:
+    """The verifier that a row names, with its settings if the config has the same one."""
+    for function in configured(config):
+        if function.name == name or (is_own(name) and function.name.endswith("/" + name.removeprefix("./"))):
+            return function.model_copy(update={"weight": 1.0, "shaping": False})
+    return FunctionConfig(name=name)
+
+
+def functions_for(config: VerifierConfig, problem: Problem) -> list[FunctionConfig]:
+    """A row's `verifier` column wins. A layout only implies a verifier, so it yields to the user's own."""
+    stated = any(column.strip().lower() == "verifier" and value for column, value in problem.columns.items())
+    if problem.verifier and (stated or problem.verifier not in ("code", "choice") or not is_customised(config)):
+        return [named(config, problem.verifier)]
+    return configured(config)
