@@ -1,0 +1,76 @@
+"""The problems of a run, as the model sees them."""
+
+import hashlib
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from afresh.core.config import DataConfig
+from afresh.core.errors import DataError
+from afresh.core.problems.sets import load_problems
+from afresh.core.problems.tally import Tally
+from afresh.core.prompts import Renderer
+from afresh.core.records import Problem, Prompt
+
+
+@dataclass(frozen=True)
+class Dataset:
+    train: list[Prompt]
+    eval: dict[str, list[Prompt]]
+    notes: list[str]  # for the user: what was recognised, what is amiss, and what was done about it
+    fingerprint: str  # of the training problems' content, token ids and order
+
+
+def load_dataset(
+    data: DataConfig, tokenizer: Any, max_prompt_tokens: int | None, seed: int = 0, needs_answer: bool = True
+) -> Dataset:
+    """`max_prompt_tokens` is what the model's context leaves. `data.max_prompt_tokens` can lower it."""
+    limit = min((limit for limit in (max_prompt_tokens, data.max_prompt_tokens) if limit is not None), default=None)
+    renderer = Renderer(tokenizer, data)
+    sets = load_problems(data, seed, needs_answer)
+    notes = list(sets.notes)
+    prompts = {}
+    for name, problems in {"train": sets.train, **sets.eval}.items():
+        tally = Tally()
+        _count_templated(problems, tokenizer, data, tally)
+        prompts[name] = _fitting(name, renderer, problems, limit, tally)
+        counts = f"{len(prompts[name]):,} problems in use; {len(problems) - len(prompts[name]):,} over-long prompts"
+        notes += [f"{name}: {line}" for line in (counts, *tally.lines())]
+    train = prompts.pop("train")
+    return Dataset(train, prompts, notes, _fingerprint(train))
+
+
+def _fitting(name: str, renderer: Renderer, problems: list[Problem], limit: int | None, tally: Tally) -> list[Prompt]:
+    """Cutting a prompt would change the problem but not its answer, so a long one is left out whole."""
+    kept = []
+    for prompt in renderer.prompts(problems):
+        length = len(prompt.ids) // 4
+        if limit is None or length <= limit:
+            kept.append(prompt)
+        else:
+            tally.add(f"over-long prompts (over {limit:,} tokens), left out", f"{prompt.problem.id} has {length:,}")
+    if not kept:
+        advice = "Raise data.max_prompt_tokens, lower rollout.max_tokens, or use a model with a longer context."
+        raise DataError("\n".join([f"No problem is left in {name}.", *tally.lines(), advice]))
+    return kept
+
+
+def _count_templated(problems: list[Problem], tokenizer: Any, data: DataConfig, tally: Tally) -> None:
+    """Some data sets come with a chat template applied, and would get a second one."""
+    if data.chat_template is False or not tokenizer.chat_template:
+        return
+    marks = tuple(token.content for token in tokenizer.added_tokens_decoder.values() if token.special)
+    for problem in problems:
+        if isinstance(problem.prompt, str) and problem.prompt.startswith(marks):
+            tally.add(
+                "prompts that start with a special token and may need data.chat_template = false, kept", problem.id
+            )
+
+
+def _fingerprint(prompts: list[Prompt]) -> str:
+    """Leaves out the ids, which hold the file's name."""
+    digest, encoder = hashlib.sha256(), msgspec.msgpack.Encoder(order="sorted")
+    for prompt in prompts:
+        digest.update(encoder.encode((msgspec.structs.replace(prompt.problem, id=""), prompt.ids, prompt.lead)))
+    return digest.hexdigest()

@@ -1,0 +1,61 @@
+"""Every row of a source, as problems."""
+
+from collections.abc import Iterator
+
+from afresh.core.config import DataConfig
+from afresh.core.errors import DataError
+from afresh.core.problems.building import build_problem
+from afresh.core.problems.cells import Row, RowError, is_blank
+from afresh.core.problems.columns import KNOWN, key
+from afresh.core.problems.files import File
+from afresh.core.problems.layouts import Layout, Recogniser
+from afresh.core.problems.messages import prompt_text
+from afresh.core.problems.sources import open_source
+from afresh.core.problems.tally import Tally
+from afresh.core.problems.template import template_fields
+from afresh.core.records import Problem
+
+
+def read_problems(source: str, data: DataConfig | None = None, require_prompt: bool = True) -> list[Problem]:
+    """Every row of a file, a glob or a Hugging Face data set, in order. `data` may name its columns."""
+    return read_source(source, data or DataConfig(train=source), Tally(), require_prompt)
+
+
+def read_source(
+    source: str, data: DataConfig, tally: Tally, require_prompt: bool = True, held_out: bool = False
+) -> list[Problem]:
+    """As `read_problems`, with what was recognised and skipped in `tally`."""
+    named = [data.prompt_column, data.answer_column, *template_fields(data.prompt_template or "")]
+    headings = KNOWN | {key(part) for name in named if name for part in (name, name.partition(".")[0])}
+    problems: list[Problem] = []
+    for file, rows in open_source(source, tally, headings, held_out):
+        before = len(problems)
+        problems.extend(_problems(file, rows, data, require_prompt))
+        if len(problems) == before:
+            tally.add("files with no rows", file.label)
+    if not problems:
+        raise DataError(f"{source} has no rows: it is empty, or has only a header.")
+    return problems
+
+
+def _problems(file: File, rows: Iterator[Row], data: DataConfig, require_prompt: bool) -> Iterator[Problem]:
+    recogniser = Recogniser(data, require_prompt)
+    for row in rows:
+        try:
+            layout = recogniser.layout(row.cells)
+            problem = build_problem(f"{file.label}:{row.number}", row, layout, data.prompt_template)
+            if require_prompt and is_blank(prompt_text(problem.prompt)):
+                raise RowError("the prompt is empty. Fill it in, or remove the row")
+        except RowError as error:
+            raise file.error(row.number, error) from None
+        file.tally.add(_recognised(layout, problem))
+        if not is_blank(row.cells.get("images")) or not is_blank(row.cells.get("image")):
+            file.note(row.number, "rows with images, which the model does not see")
+        yield problem
+
+
+def _recognised(layout: Layout, problem: Problem) -> str:
+    name = layout.name
+    if name is None and layout.task == "answer" and problem.solution and "####" in problem.solution:
+        name = "GSM8K"
+    return f"rows in the {name} layout ({layout.description})" if name else f"rows with {layout.description}"
