@@ -26,7 +26,7 @@ class DataConfig(Section):
     """Text that starts the reply. It is outside the loss, and the verifier sees it."""
     chat_template: bool | str = True
     """`true`: the model's own, if it has one. `false`: none. Or a Jinja template, as text or a file."""
-    chat_template_arguments: dict[str, Any] = {}
+    chat_template_arguments: dict[str, Any] = Field(default={})
     """Passed to the chat template, such as `{enable_thinking = false}`."""
     max_prompt_tokens: PositiveInt | None = None
     """Longer prompts are counted, shown and left out. Default: what the model's context leaves."""

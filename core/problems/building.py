@@ -35,8 +35,8 @@ def build_problem(id: str, row: Row, layout: Layout, template: str | None) -> Pr
         prompt = _completed(prompt, layout, target)
     if target.options:
         columns["options"] = target.options
-    solution = as_typed(row.cells[layout.solution]) if layout.solution else ""
-    solution = (target.solution if is_blank(solution) else solution) or reply
+    written = as_typed(row.cells[layout.solution]) if layout.solution else ""
+    solution = (target.solution if is_blank(written) else written) or reply
     return Problem(id, prompt, target.answer, verifier or target.verifier, solution, columns)
 
 

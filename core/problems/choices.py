@@ -12,7 +12,8 @@ _LETTER = re.compile(r"\(?([A-Za-z])[).]?")
 
 def read_options(cell: Any) -> tuple[list[str], list[str]]:
     """The options' texts, and the labels that the row gives them, if it does."""
-    options, labels = unpacked(cell), []
+    options = unpacked(cell)
+    labels: Any = []
     if isinstance(options, dict) and isinstance(options.get("text"), list):  # as in ARC
         labels, options = options.get("label") or [], options["text"]
     elif isinstance(options, dict):

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from afresh.core.config import DataConfig
 from afresh.core.errors import ConfigError, DataError
+from afresh.core.problems.cells import is_blank
+from afresh.core.problems.columns import key
 from afresh.core.problems.messages import prompt_text
 from afresh.core.problems.reading import read_source
 from afresh.core.problems.tally import Tally
@@ -25,7 +27,7 @@ class ProblemSets:
 
 
 def load_problems(data: DataConfig, seed: int = 0, needs_answer: bool = True) -> ProblemSets:
-    """`needs_answer` is about the run's verifier. One that a row names for itself always needs an answer."""
+    """`needs_answer` is about the run's verifier. A built-in one that a row names always needs an answer."""
     if data.prompt_template and not template_fields(data.prompt_template):
         raise ConfigError("data.prompt_template names no column. Put one in single braces, such as {question}.")
     survey = _Survey("train", needs_answer)
@@ -71,7 +73,7 @@ class _Survey:
     def _is_usable(self, problem: Problem) -> bool:
         if problem.answer is None:
             self._empty += 1
-            needed = self._needs_answer or problem.verifier is not None
+            needed = self._needs_answer or _names_built_in(problem)
             self.tally.add(f"empty answers, {'left out' if needed else 'kept'}", problem.id)
             if needed:
                 return False
@@ -93,6 +95,12 @@ class _Survey:
         if self._train and (trained := self._train._first.get(digest)):
             self._overlap += 1
             self.tally.add("overlap with train, kept in both", f"{problem.id} = {trained.id}")
+
+
+def _names_built_in(problem: Problem) -> bool:
+    """A verifier that only the layout implies yields to the user's own function."""
+    stated = any(key(name) == "verifier" and not is_blank(cell) for name, cell in problem.columns.items())
+    return stated and ":" not in (problem.verifier or "")
 
 
 def _digest(problem: Problem, seed: int = 0) -> bytes:

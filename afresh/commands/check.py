@@ -1,0 +1,203 @@
+"""`afresh check`: what a run would make of its data, without training."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import sys
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Annotated, TextIO
+
+import typer
+
+from afresh.core.errors import ConfigError, DataError
+from afresh.core.text import printable
+
+if TYPE_CHECKING:
+    from afresh.core.config import Config, VerifierConfig
+    from afresh.core.problems import Dataset, ProblemSets
+    from afresh.core.records import Problem, Verdict
+
+NO_MODEL = "(no model)"
+FAILURES_SHOWN = 5
+
+
+def check(
+    context: typer.Context,
+    target: Annotated[str, typer.Argument(metavar="CONFIG.toml|DATA", help="A config, or a source of problems.")],
+    as_json: Annotated[bool, typer.Option("--json", help="Print each row's prompt, answer and verifier.")] = False,
+    solutions: Annotated[int, typer.Option(min=0, help="The most reference solutions to grade.")] = 2000,
+) -> None:
+    """Validate a config or a problem file without training. Takes overrides such as --data.prompt_column q."""
+    is_config = target.lower().endswith(".toml")
+    config = _config(target, context.args, is_config, as_json)
+    if as_json:
+        _print_rows(config)
+    elif config.model.name == NO_MODEL:
+        _check_solutions(config.verifier, _show_problems(config), solutions)
+    else:
+        problems, longest = _show_prompts(config)
+        _check_solutions(config.verifier, problems, solutions)
+        if is_config:
+            _show_memory(config, longest)
+
+
+def _config(target: str, overrides: list[str], is_config: bool, as_json: bool) -> Config:
+    from afresh.core.config import load_config
+
+    if not is_config:
+        return load_config({"model": {"name": NO_MODEL}, "data": {"train": target}}, overrides)
+    return load_config(target, [*overrides, "--model.name", NO_MODEL] if as_json else overrides)
+
+
+def _needs_answer(verifier: VerifierConfig) -> bool:
+    from afresh.verifiers.names import configured, is_own
+
+    return not all(is_own(function.name) for function in configured(verifier))
+
+
+def _load_problems(config: Config) -> ProblemSets:
+    from afresh.core.problems import load_problems
+
+    return load_problems(config.data, config.run.seed, _needs_answer(config.verifier))
+
+
+def _print_rows(config: Config) -> None:
+    sets = _load_problems(config)
+    _check_names(config.verifier, [*sets.rows, *(problem for rows in sets.eval.values() for problem in rows)])
+    _say(*sets.notes, to=sys.stderr)
+    for problem in sets.rows:
+        verifier = _verifier_name(config.verifier, problem)
+        print(json.dumps({"prompt": problem.prompt, "answer": problem.answer, "verifier": verifier}))
+
+
+def _show_problems(config: Config) -> list[Problem]:
+    from afresh.core.problems.messages import prompt_text
+
+    sets = _load_problems(config)
+    named = {"train": sets.train, **sets.eval}
+    _say(*sets.notes)
+    for name, problems in named.items():
+        _say(f"{name}: prompt characters: {_spread(len(prompt_text(problem.prompt)) for problem in problems)}")
+    first = sets.train[0]
+    chat = [{"role": "user", "content": first.prompt}] if isinstance(first.prompt, str) else first.prompt
+    _show_example(config, first, "\n".join(f"{message['role']}: {message['content']}" for message in chat))
+    _say("Add --model.name NAME to see the prompt in its chat template, and to count tokens.")
+    return [problem for problems in named.values() for problem in problems]
+
+
+def _show_prompts(config: Config) -> tuple[list[Problem], int]:
+    """Returns the problems in use, and the tokens of the longest prompt."""
+    from afresh.core.prompts import Renderer, load_tokenizer
+
+    tokenizer = load_tokenizer(config.model)
+    dataset = _load_dataset(config, tokenizer)
+    named = {"train": dataset.train, **dataset.eval}
+    _say(*dataset.notes)
+    for name, prompts in named.items():
+        _say(f"{name}: prompt tokens: {_spread(len(prompt.ids) // 4 for prompt in prompts)}")
+    first = dataset.train[0].problem
+    _show_example(config, first, Renderer(tokenizer, config.data).text(first))
+    every = [prompt for prompts in named.values() for prompt in prompts]
+    return [prompt.problem for prompt in every], max(len(prompt.ids) // 4 for prompt in every)
+
+
+def _load_dataset(config: Config, tokenizer: object) -> Dataset:
+    from afresh.core.problems import load_dataset
+    from afresh.core.prompts import model_context
+
+    context, completion = model_context(config.model), config.rollout.max_tokens
+    if context is not None and context <= completion:
+        raise ConfigError(f"rollout.max_tokens = {completion} leaves no room for a prompt in a context of {context}.")
+    room = None if context is None else context - completion
+    return load_dataset(config.data, tokenizer, room, config.run.seed, _needs_answer(config.verifier))
+
+
+def _show_example(config: Config, problem: Problem, text: str) -> None:
+    _say("", f"The prompt of {problem.id}:", *(f"  | {line}" for line in text.split("\n")))
+    _say(f"Its answer, for {_verifier_name(config.verifier, problem)}: {_brief(problem.answer)}", "")
+
+
+def _show_memory(config: Config, longest_prompt: int) -> None:
+    pass
+
+
+def _verifier_name(verifier: VerifierConfig, problem: Problem) -> str:
+    from afresh.verifiers.names import functions_for
+
+    return " + ".join(function.name for function in functions_for(verifier, problem))
+
+
+def _check_names(verifier: VerifierConfig, problems: list[Problem]) -> None:
+    """Names the first row whose verifier is refused. Nothing is loaded or run."""
+    from afresh.verifiers.names import check_name, configured
+
+    for function in configured(verifier):
+        check_name(function.name)
+    for name, id in {problem.verifier: problem.id for problem in reversed(problems)}.items():
+        try:
+            if name:
+                check_name(name)
+        except ConfigError as error:
+            raise DataError(f"{id}: {error}") from None
+
+
+def _check_solutions(verifier: VerifierConfig, problems: list[Problem], most: int) -> None:
+    from afresh.verifiers.prepare import prepare
+
+    _check_names(verifier, problems)
+    verifier = prepare(verifier, {problem.verifier for problem in problems})
+    solved = [problem for problem in problems if problem.solution]
+    count = min(most, len(solved))
+    sample = [solved[index * len(solved) // count] for index in range(count)]
+    verdicts = asyncio.run(_grade(verifier, sample))
+    if not sample:
+        _say(f"Reference solutions: {'not graded' if solved else 'none in the data'}.")
+        return
+    pairs = zip(sample, verdicts, strict=True)
+    failures = [(problem, verdict) for problem, verdict in pairs if verdict.error or verdict.score < 1]
+    chosen = f" (spread over all {len(solved):,}; --solutions grades more)" if count < len(solved) else ""
+    _say(f"Reference solutions: {count - len(failures):,} of {count:,} score 1{chosen}.")
+    _show_failures(failures)
+    if len(failures) == count:
+        raise DataError("No reference solution scores 1, so the verifier or the answer column is probably wrong.")
+
+
+async def _grade(verifier: VerifierConfig, problems: list[Problem]) -> list[Verdict]:
+    from afresh.verifiers.pool import VerifierPool
+
+    pool = VerifierPool(verifier)
+    try:
+        await pool.start()  # even with nothing to grade: it shows that the user's function loads
+        return await asyncio.gather(*(pool.grade(problem, problem.solution or "") for problem in problems))
+    finally:
+        await pool.close()
+
+
+def _show_failures(failures: list[tuple[Problem, Verdict]]) -> None:
+    for problem, verdict in failures[:FAILURES_SHOWN]:
+        if verdict.error:
+            _say(f"  {problem.id}: verifier error: {verdict.error.strip().splitlines()[-1]}")
+        else:
+            compared = f"expected {_brief(problem.answer)}, found {_brief(verdict.answer)}"
+            _say(f"  {problem.id}: score {verdict.score:g}, {verdict.reason}; {compared}")
+    if len(failures) > FAILURES_SHOWN:
+        _say(f"  and {len(failures) - FAILURES_SHOWN:,} more")
+
+
+def _spread(lengths: Iterable[int]) -> str:
+    ordered = sorted(lengths)
+    marks = {"shortest": 0, "median": len(ordered) // 2, "95%": len(ordered) * 95 // 100, "longest": -1}
+    return ", ".join(f"{name} {ordered[index]:,}" for name, index in marks.items())
+
+
+def _brief(value: object) -> str:
+    text = json.dumps(value, ensure_ascii=False)
+    return text if len(text) <= 100 else text[:97] + "..."
+
+
+def _say(*lines: str, to: TextIO | None = None) -> None:
+    stream = to or sys.stdout
+    encoding = stream.encoding or "utf-8"
+    for line in lines:
+        print(printable(line).encode(encoding, "backslashreplace").decode(encoding), file=stream)
