@@ -46,7 +46,10 @@ class VerifierPool:
             return []
         functions = functions_for(self._config, problem)
         results = await _gather(self._grade_with(function, problem, texts) for function in functions)
-        return [combine(functions, verdicts) for verdicts in zip(*results, strict=True)]
+        verdicts = [combine(functions, parts) for parts in zip(*results, strict=True)]
+        for verdict in verdicts:
+            self._count(" + ".join(function.name for function in functions), problem, verdict)
+        return verdicts
 
     async def close(self) -> None:
         self._closed = True
@@ -59,10 +62,7 @@ class VerifierPool:
         if is_own(function.name) and function.name not in self._takes_round:
             self._takes_round[function.name] = await self._run(lambda worker: worker.load(function))
         batches = [texts] if self._takes_round.get(function.name) else [[text] for text in texts]
-        verdicts = [verdict for batch in await _gather(map(grade, batches)) for verdict in batch]
-        for verdict in verdicts:
-            self._count(function.name, problem, verdict)
-        return verdicts
+        return [verdict for batch in await _gather(map(grade, batches)) for verdict in batch]
 
     def _count(self, name: str, problem: Problem, verdict: Verdict) -> None:
         if verdict.error is None:

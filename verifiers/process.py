@@ -96,7 +96,8 @@ class WorkerProcess:
             self._process = process
         assert process.stdin and process.stdout
         self._channel = Channel(process.stdout.fileno(), process.stdin.fileno())
-        self._channel.send({"config": self._config.model_dump(mode="json"), "shipped": self._config._shipped})
+        config = self._config
+        self._channel.send({"config": config.model_dump(mode="json"), "shipped": config._shipped, "base": config._base})
 
     def _ask(self, request: dict[str, Any], seconds: float) -> dict[str, Any]:
         self._channel.send(request)

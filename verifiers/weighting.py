@@ -6,18 +6,24 @@ from typing import Any
 
 from afresh.core.config.verifier import FunctionConfig
 from afresh.core.records import Verdict
+from afresh.verifiers.results import ABSTAINED
 
 
 def combine(functions: Sequence[FunctionConfig], verdicts: Sequence[Verdict]) -> Verdict:
     """The score is the weighted mean of those that are not shaping. The reward adds the rest, on the same scale."""
     if len(verdicts) == 1:
         return verdicts[0]
-    if failed := next((verdict for verdict in verdicts if verdict.error is not None), None):
+    if failed := next((verdict for verdict in verdicts if verdict.error not in (None, ABSTAINED)), None):
         return failed
-    parts = list(zip(functions, verdicts, strict=True))
+    # As in TRL, a function returns None for a row that is not its kind.
+    parts = [(function, verdict) for function, verdict in zip(functions, verdicts, strict=True) if not verdict.error]
     scoring = [(function, verdict) for function, verdict in parts if not function.shaping]
+    if not scoring:
+        return Verdict(error=ABSTAINED)
     total = fsum(function.weight for function, _ in scoring)
-    labelled = list(zip(_labels(functions), verdicts, strict=True))
+    labelled = [
+        (label, verdict) for label, verdict in zip(_labels(functions), verdicts, strict=True) if not verdict.error
+    ]
     details: dict[str, Any] = {}
     for label, verdict in labelled:
         details[label] = verdict.score

@@ -9,6 +9,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -103,7 +104,7 @@ def main() -> None:
     try:
         setup = channel.receive()
         config = VerifierConfig.model_validate(setup["config"])
-        config._shipped = setup["shipped"]
+        config._shipped, config._base = setup["shipped"], setup["base"] and Path(setup["base"])
         worker = Worker(config)
         while True:
             request = channel.receive()
