@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import json
+import random
 import sys
 from collections.abc import Iterable
+from itertools import chain
 from typing import TYPE_CHECKING, Annotated, TextIO
 
 import typer
@@ -64,14 +66,14 @@ def _load_problems(config: Config) -> ProblemSets:
 
 def _print_rows(config: Config) -> None:
     sets = _load_problems(config)
-    _check_names(config.verifier, [*sets.rows, *(problem for rows in sets.eval.values() for problem in rows)])
+    _check_names(config.verifier, _Sample(chain(sets.rows, *sets.eval.values()), 0))
     _say(*sets.notes, to=sys.stderr)
     for problem in sets.rows:
         verifier = _verifier_name(config.verifier, problem)
         print(json.dumps({"prompt": problem.prompt, "answer": problem.answer, "verifier": verifier}))
 
 
-def _show_problems(config: Config) -> list[Problem]:
+def _show_problems(config: Config) -> Iterable[Problem]:
     from afresh.core.problems.messages import prompt_text
 
     sets = _load_problems(config)
@@ -83,10 +85,10 @@ def _show_problems(config: Config) -> list[Problem]:
     chat = [{"role": "user", "content": first.prompt}] if isinstance(first.prompt, str) else first.prompt
     _show_example(config, first, "\n".join(f"{message['role']}: {message['content']}" for message in chat))
     _say("Add --model.name NAME to see the prompt in its chat template, and to count tokens.")
-    return [problem for problems in named.values() for problem in problems]
+    return chain(*named.values())
 
 
-def _show_prompts(config: Config) -> tuple[list[Problem], int]:
+def _show_prompts(config: Config) -> tuple[Iterable[Problem], int]:
     """Returns the problems in use, and the tokens of the longest prompt."""
     from afresh.core.prompts import Renderer, load_tokenizer
 
@@ -94,12 +96,11 @@ def _show_prompts(config: Config) -> tuple[list[Problem], int]:
     dataset = _load_dataset(config, tokenizer)
     named = {"train": dataset.train, **dataset.eval}
     _say(*dataset.notes)
-    for name, prompts in named.items():
-        _say(f"{name}: prompt tokens: {_spread(len(prompt.ids) // 4 for prompt in prompts)}")
+    lengths = {name: [len(prompt.ids) // 4 for prompt in prompts] for name, prompts in named.items()}
+    _say(*(f"{name}: prompt tokens: {_spread(lengths[name])}" for name in named))
     first = dataset.train[0].problem
     _show_example(config, first, Renderer(tokenizer, config.data).text(first))
-    every = [prompt for prompts in named.values() for prompt in prompts]
-    return [prompt.problem for prompt in every], max(len(prompt.ids) // 4 for prompt in every)
+    return (prompt.problem for prompt in chain(*named.values())), max(chain(*lengths.values()))
 
 
 def _load_dataset(config: Config, tokenizer: object) -> Dataset:
@@ -119,7 +120,9 @@ def _show_example(config: Config, problem: Problem, text: str) -> None:
 
 
 def _show_memory(config: Config, longest_prompt: int) -> None:
-    pass
+    from afresh.supervisor.memory import memory_report
+
+    _say("", *memory_report(config, longest_prompt))
 
 
 def _verifier_name(verifier: VerifierConfig, problem: Problem) -> str:
@@ -128,35 +131,50 @@ def _verifier_name(verifier: VerifierConfig, problem: Problem) -> str:
     return " + ".join(function.name for function in functions_for(verifier, problem))
 
 
-def _check_names(verifier: VerifierConfig, problems: list[Problem]) -> None:
+class _Sample:
+    """From one pass over the problems: the verifiers that they name, and a seeded draw of those with a solution."""
+
+    def __init__(self, problems: Iterable[Problem], most: int) -> None:
+        self.verifiers: dict[str, str] = {}  # each with the id of its first problem
+        self.solved = 0
+        self.drawn: list[Problem] = []
+        draw = random.Random(0)
+        for problem in problems:
+            if problem.verifier:
+                self.verifiers.setdefault(problem.verifier, problem.id)
+            if problem.solution:
+                self.solved += 1
+                if len(self.drawn) < most:
+                    self.drawn.append(problem)
+                elif (place := draw.randrange(self.solved)) < most:
+                    self.drawn[place] = problem
+
+
+def _check_names(verifier: VerifierConfig, sample: _Sample) -> None:
     """Names the first row whose verifier is refused. Nothing is loaded or run."""
     from afresh.verifiers.names import check_name, configured
 
     for function in configured(verifier):
         check_name(function.name)
-    for name, id in {problem.verifier: problem.id for problem in reversed(problems)}.items():
+    for name, id in sample.verifiers.items():
         try:
-            if name:
-                check_name(name)
+            check_name(name)
         except ConfigError as error:
             raise DataError(f"{id}: {error}") from None
 
 
-def _check_solutions(verifier: VerifierConfig, problems: list[Problem], most: int) -> None:
+def _check_solutions(verifier: VerifierConfig, problems: Iterable[Problem], most: int) -> None:
     from afresh.verifiers.prepare import prepare
 
-    _check_names(verifier, problems)
-    verifier = prepare(verifier, {problem.verifier for problem in problems})
-    solved = [problem for problem in problems if problem.solution]
-    count = min(most, len(solved))
-    sample = [solved[index * len(solved) // count] for index in range(count)]
-    verdicts = asyncio.run(_grade(verifier, sample))
-    if not sample:
-        _say(f"Reference solutions: {'not graded' if solved else 'none in the data'}.")
+    sample = _Sample(problems, most)
+    _check_names(verifier, sample)
+    verdicts = asyncio.run(_grade(prepare(verifier, sample.verifiers), sample.drawn))
+    if not (count := len(verdicts)):
+        _say(f"Reference solutions: {'not graded' if sample.solved else 'none in the data'}.")
         return
-    pairs = zip(sample, verdicts, strict=True)
+    pairs = zip(sample.drawn, verdicts, strict=True)
     failures = [(problem, verdict) for problem, verdict in pairs if verdict.error or verdict.score < 1]
-    chosen = f" (spread over all {len(solved):,}; --solutions grades more)" if count < len(solved) else ""
+    chosen = f" (drawn from {sample.solved:,}; --solutions grades more)" if count < sample.solved else ""
     _say(f"Reference solutions: {count - len(failures):,} of {count:,} score 1{chosen}.")
     _show_failures(failures)
     if len(failures) == count:

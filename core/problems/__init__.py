@@ -2,7 +2,7 @@
 
 A source (`sources`) yields rows (`json_rows`, `csv_rows`, `sheet_rows`, `arrow_rows`). A layout (`layouts`) says
 where a row keeps its parts, and `reading` makes a problem of it. `sets` counts what is amiss and holds problems
-out, and `dataset` turns the rest into token ids.
+out, and `dataset` turns the rest into token ids. Both keep their lists `packed`.
 """
 
 from afresh.core.problems.dataset import Dataset, load_dataset

@@ -12,8 +12,10 @@ from typing import Any, NamedTuple
 
 MAX_ROW_SIZE = 16 * 2**20
 MAX_DEPTH = 32
+MAX_COLUMNS = 10_000
 TOO_LARGE = f"the row is larger than the limit of {MAX_ROW_SIZE // 2**20} MiB"
 TOO_DEEP = f"the row is nested deeper than the limit of {MAX_DEPTH} levels"
+TOO_WIDE = f"the row has more than the limit of {MAX_COLUMNS:,} columns"
 
 
 class RowError(Exception):

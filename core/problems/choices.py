@@ -22,7 +22,8 @@ def read_options(cell: Any) -> tuple[list[str], list[str]]:
         options = [filled[label] for label in labels]
     valid = isinstance(options, list) and isinstance(labels, list) and len(labels) in (0, len(options))
     if not valid or not 2 <= len(options) <= len(LETTERS) or any(isinstance(item, dict | list) for item in options):
-        raise RowError(f'the options must be a list of 2 to 26 texts, such as ["yes", "no"], but are {shown(cell)}')
+        advice = "If this is not multiple choice, rename the column"
+        raise RowError(f'the options must be a list of 2 to 26 texts, such as ["x", "y"], not {shown(cell)}. {advice}')
     texts = [as_typed(option).strip() for option in options]
     return _unlettered(texts), [as_typed(label).casefold() for label in labels]
 
@@ -65,6 +66,8 @@ def right_letter(cell: Any, texts: list[str], labels: list[str], indexed: bool) 
             return valid[cell]
     elif (letter := _LETTER.fullmatch(answer)) and letter[1].upper() in valid:
         return letter[1].upper()
+    elif indexed and answer in map(str, range(len(texts))):
+        raise RowError(f"the answer {answer!r} could be an option's place or its text. Write its letter")
     elif texts.count(answer) == 1:
         return valid[texts.index(answer)]
     raise RowError(f"the answer {shown(cell)} does not pick one of the options. Write its letter, A to {valid[-1]}")

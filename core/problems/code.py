@@ -5,7 +5,7 @@ from typing import Any
 
 from afresh.core.problems.cells import RowError, as_typed, is_blank, plain, shown, unpacked
 
-_ASSERT = re.compile(r"(?m)^\s*assert\b")
+_ASSERT = re.compile(r"(?m)^[ \t]*assert\b")
 
 
 def humaneval_tests(header: Any, test: Any, entry_point: Any) -> dict[str, Any] | None:

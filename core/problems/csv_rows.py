@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from typing import TextIO
 
-from afresh.core.problems.cells import MAX_ROW_SIZE, TOO_LARGE, Row, is_blank
+from afresh.core.problems.cells import MAX_COLUMNS, MAX_ROW_SIZE, TOO_LARGE, TOO_WIDE, Row, is_blank
 from afresh.core.problems.files import NOT_UNICODE, UNDECODED, File, open_text
 from afresh.core.problems.tables import HEADER_WITHIN, Line, find_header, table_rows
 
@@ -89,7 +89,9 @@ def _lines(file: File, dialect: _Dialect, strict: bool = True) -> Iterator[Line]
         )
         try:
             for cells in reader:
-                yield start, cells
+                if strict and len(cells) > MAX_COLUMNS:
+                    raise file.error(start, TOO_WIDE)
+                yield start, cells[:MAX_COLUMNS]
                 start, size = reader.line_num + 1, 0
         except csv.Error:
             raise _QuoteError(start) from None

@@ -1,6 +1,7 @@
 """The problems of a run, as the model sees them."""
 
 import hashlib
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +9,7 @@ import msgspec
 
 from afresh.core.config import DataConfig
 from afresh.core.errors import DataError
+from afresh.core.problems.packed import Packed
 from afresh.core.problems.sets import load_problems
 from afresh.core.problems.tally import Tally
 from afresh.core.prompts import Renderer
@@ -16,8 +18,8 @@ from afresh.core.records import Problem, Prompt
 
 @dataclass(frozen=True)
 class Dataset:
-    train: list[Prompt]
-    eval: dict[str, list[Prompt]]
+    train: Sequence[Prompt]
+    eval: dict[str, Sequence[Prompt]]
     notes: list[str]  # for the user: what was recognised, what is amiss, and what was done about it
     fingerprint: str  # of the training problems' content, token ids and order
 
@@ -30,33 +32,31 @@ def load_dataset(
     renderer = Renderer(tokenizer, data)
     sets = load_problems(data, seed, needs_answer)
     notes = list(sets.notes)
-    prompts = {}
+    prompts: dict[str, Sequence[Prompt]] = {}
     for name, problems in {"train": sets.train, **sets.eval}.items():
         tally = Tally()
         _count_templated(problems, tokenizer, data, tally)
-        prompts[name] = _fitting(name, renderer, problems, limit, tally)
+        prompts[name] = Packed(Prompt, _fitting(renderer.prompts(problems), limit, tally))
+        if not prompts[name]:
+            advice = "Raise data.max_prompt_tokens, lower rollout.max_tokens, or use a model with a longer context."
+            raise DataError("\n".join([f"No problem is left in {name}.", *tally.lines(), advice]))
         counts = f"{len(prompts[name]):,} problems in use; {len(problems) - len(prompts[name]):,} over-long prompts"
         notes += [f"{name}: {line}" for line in (counts, *tally.lines())]
     train = prompts.pop("train")
     return Dataset(train, prompts, notes, _fingerprint(train))
 
 
-def _fitting(name: str, renderer: Renderer, problems: list[Problem], limit: int | None, tally: Tally) -> list[Prompt]:
+def _fitting(prompts: Iterable[Prompt], limit: int | None, tally: Tally) -> Iterator[Prompt]:
     """Cutting a prompt would change the problem but not its answer, so a long one is left out whole."""
-    kept = []
-    for prompt in renderer.prompts(problems):
+    for prompt in prompts:
         length = len(prompt.ids) // 4
         if limit is None or length <= limit:
-            kept.append(prompt)
+            yield prompt
         else:
             tally.add(f"over-long prompts (over {limit:,} tokens), left out", f"{prompt.problem.id} has {length:,}")
-    if not kept:
-        advice = "Raise data.max_prompt_tokens, lower rollout.max_tokens, or use a model with a longer context."
-        raise DataError("\n".join([f"No problem is left in {name}.", *tally.lines(), advice]))
-    return kept
 
 
-def _count_templated(problems: list[Problem], tokenizer: Any, data: DataConfig, tally: Tally) -> None:
+def _count_templated(problems: Iterable[Problem], tokenizer: Any, data: DataConfig, tally: Tally) -> None:
     """Some data sets come with a chat template applied, and would get a second one."""
     if data.chat_template is False or not tokenizer.chat_template:
         return
@@ -68,7 +68,7 @@ def _count_templated(problems: list[Problem], tokenizer: Any, data: DataConfig, 
             )
 
 
-def _fingerprint(prompts: list[Prompt]) -> str:
+def _fingerprint(prompts: Iterable[Prompt]) -> str:
     """Leaves out the ids, which hold the file's name."""
     digest, encoder = hashlib.sha256(), msgspec.msgpack.Encoder(order="sorted")
     for prompt in prompts:

@@ -53,18 +53,19 @@ def _in_sequence(scanner: "_Scanner") -> Iterator[tuple[int, Any]]:
 
 def _wrapped(file: File, value: Any) -> list[Any]:
     """The rows inside a file's only object, unless that object is a row itself."""
-    if not isinstance(value, dict):
-        return []
+    telling = file.headings - {"input", "text", "description"}  # tests and wrappers have those too
 
     def is_row(item: Any) -> bool:
-        return isinstance(item, dict) and len({key(name) for name in item} & file.headings - {"input", "text"}) > 0
+        return isinstance(item, dict) and any(key(name) in telling for name in item)
 
+    if not isinstance(value, dict) or is_row(value):
+        return []
     lists = [name for name, item in value.items() if isinstance(item, list) and item and is_row(item[0])]
     if len(lists) > 1:
         raise file.error(1, f"there are rows under each of {listed(lists)}. Save each list as a file of its own")
     if lists:
         return list(value[lists[0]])
-    return list(value.values()) if not is_row(value) and all(map(is_row, value.values())) else []
+    return list(value.values()) if all(map(is_row, value.values())) else []
 
 
 class _Scanner:

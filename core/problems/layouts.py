@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from afresh.core.config import DataConfig
 from afresh.core.problems import columns
-from afresh.core.problems.cells import RowError, is_blank
+from afresh.core.problems.cells import MAX_COLUMNS, TOO_WIDE, RowError, is_blank
 from afresh.core.problems.columns import Path, find, find_first, find_path, key, listed
 from afresh.core.problems.template import template_fields
 
@@ -72,6 +72,8 @@ class Recogniser:
         self._passed_over: set[str] = set()
 
     def layout(self, cells: dict[str, Any]) -> Layout:
+        if len(cells) > MAX_COLUMNS:
+            raise RowError(TOO_WIDE)
         # In a table every row has every column, so a row's task shows by the cells that it fills.
         unused = tuple(name for name, cell in cells.items() if key(name) in _TASK_COLUMNS and is_blank(cell))
         shape = (tuple(cells), unused)

@@ -18,24 +18,26 @@ from afresh.core.records import Problem
 
 def read_problems(source: str, data: DataConfig | None = None, require_prompt: bool = True) -> list[Problem]:
     """Every row of a file, a glob or a Hugging Face data set, in order. `data` may name its columns."""
-    return read_source(source, data or DataConfig(train=source), Tally(), require_prompt)
+    return list(read_source(source, data or DataConfig(train=source), Tally(), require_prompt))
 
 
 def read_source(
     source: str, data: DataConfig, tally: Tally, require_prompt: bool = True, held_out: bool = False
-) -> list[Problem]:
+) -> Iterator[Problem]:
     """As `read_problems`, with what was recognised and skipped in `tally`."""
     named = [data.prompt_column, data.answer_column, *template_fields(data.prompt_template or "")]
     headings = KNOWN | {key(part) for name in named if name for part in (name, name.partition(".")[0])}
-    problems: list[Problem] = []
+    any_rows = False
     for file, rows in open_source(source, tally, headings, held_out):
-        before = len(problems)
-        problems.extend(_problems(file, rows, data, require_prompt))
-        if len(problems) == before:
+        problems = _problems(file, rows, data, require_prompt)
+        if first := next(problems, None):
+            any_rows = True
+            yield first
+            yield from problems
+        else:
             tally.add("files with no rows", file.label)
-    if not problems:
+    if not any_rows:
         raise DataError(f"{source} has no rows: it is empty, or has only a header.")
-    return problems
 
 
 def _problems(file: File, rows: Iterator[Row], data: DataConfig, require_prompt: bool) -> Iterator[Problem]:

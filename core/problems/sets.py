@@ -1,6 +1,7 @@
 """The training and held-out problems, with a count of everything that is amiss in them. No model is needed."""
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from afresh.core.config import DataConfig
@@ -8,6 +9,7 @@ from afresh.core.errors import ConfigError, DataError
 from afresh.core.problems.cells import is_blank
 from afresh.core.problems.columns import key
 from afresh.core.problems.messages import prompt_text
+from afresh.core.problems.packed import Packed
 from afresh.core.problems.reading import read_source
 from afresh.core.problems.tally import Tally
 from afresh.core.problems.template import template_fields
@@ -20,9 +22,9 @@ LONG_ANSWER = 200
 
 @dataclass(frozen=True)
 class ProblemSets:
-    rows: list[Problem]  # all of `data.train`, with those that were left out or held out
-    train: list[Problem]
-    eval: dict[str, list[Problem]]
+    rows: Sequence[Problem]  # all of `data.train`, with those that were left out or held out
+    train: Sequence[Problem]
+    eval: dict[str, Sequence[Problem]]
     notes: list[str]
 
 
@@ -31,16 +33,16 @@ def load_problems(data: DataConfig, seed: int = 0, needs_answer: bool = True) ->
     if data.prompt_template and not template_fields(data.prompt_template):
         raise ConfigError("data.prompt_template names no column. Put one in single braces, such as {question}.")
     survey = _Survey("train", needs_answer)
-    rows = read_source(data.train, data, survey.tally)
+    rows = Packed(Problem, read_source(data.train, data, survey.tally))
     train = survey.usable(data.train, rows)
-    held_out: dict[str, list[Problem]] = {}
+    held_out: dict[str, Sequence[Problem]] = {}
     notes = survey.notes()
     if isinstance(data.eval, float):
         train, held_out["eval"] = _hold_out(train, data.eval, seed)
         notes.append(f"eval: {len(held_out['eval']):,} problems held out of train; 0 also in train")
     for name, source in data.eval_sources.items():
         other = _Survey(name, needs_answer, survey)
-        held_out[name] = other.usable(source, read_source(source, data, other.tally, held_out=True))
+        held_out[name] = other.usable(source, Packed(Problem, read_source(source, data, other.tally, held_out=True)))
         notes += other.notes()
     return ProblemSets(rows, train, held_out, notes)
 
@@ -51,18 +53,16 @@ class _Survey:
     def __init__(self, name: str, needs_answer: bool, train: "_Survey | None" = None) -> None:
         self.tally = Tally()
         self._name, self._needs_answer, self._train = name, needs_answer, train
-        self._first: dict[bytes, Problem] = {}
+        self._first: dict[bytes, tuple[str, int]] = {}  # for each prompt, an id and the hash of its answer
         self._rows = self._empty = self._duplicates = self._overlap = 0
 
-    def usable(self, source: str, rows: list[Problem]) -> list[Problem]:
+    def usable(self, source: str, rows: Packed[Problem]) -> Packed[Problem]:
         self._rows = len(rows)
-        kept = [problem for problem in rows if self._is_usable(problem)]
+        kept = rows.select([self._is_usable(problem) for problem in rows])
         if not kept:
             advice = "Name the answers with data.answer_column, or grade with a function of your own."
             lines = [f"No usable problem is left in {source}.", *self.tally.lines(), *[advice] * bool(self._empty)]
             raise DataError("\n".join(lines))
-        for problem in kept:
-            self._compare(problem)
         return kept
 
     def notes(self) -> list[str]:
@@ -83,18 +83,19 @@ class _Survey:
         if len(solution) >= LEAK_LENGTH and solution in prompt_text(problem.prompt):
             self.tally.add("prompts that hold their own solution, left out", problem.id)
             return False
+        self._compare(problem)
         return True
 
     def _compare(self, problem: Problem) -> None:
-        digest = _digest(problem)
-        first = self._first.setdefault(digest, problem)
-        if first is not problem:
+        digest, answer = _digest(problem), hash(repr(problem.answer))
+        first_id, first_answer = self._first.setdefault(digest, (problem.id, answer))
+        if first_id != problem.id:
             self._duplicates += 1
-            kind = "duplicates" if first.answer == problem.answer else "duplicates with another answer"
-            self.tally.add(f"{kind}, kept", f"{problem.id} = {first.id}")
+            kind = "duplicates" if first_answer == answer else "duplicates with another answer"
+            self.tally.add(f"{kind}, kept", f"{problem.id} = {first_id}")
         if self._train and (trained := self._train._first.get(digest)):
             self._overlap += 1
-            self.tally.add("overlap with train, kept in both", f"{problem.id} = {trained.id}")
+            self.tally.add("overlap with train, kept in both", f"{problem.id} = {trained[0]}")
 
 
 def _names_built_in(problem: Problem) -> bool:
@@ -109,12 +110,12 @@ def _digest(problem: Problem, seed: int = 0) -> bytes:
     return hashlib.blake2b(f"{seed} {text}".encode(), digest_size=12).digest()
 
 
-def _hold_out(problems: list[Problem], share: float, seed: int) -> tuple[list[Problem], list[Problem]]:
+def _hold_out(problems: Packed[Problem], share: float, seed: int) -> tuple[Packed[Problem], Packed[Problem]]:
     """Splits distinct prompts by a seeded hash, so duplicates stay together and the rows' order has no say."""
     digests = [_digest(problem, seed) for problem in problems]
     distinct = sorted(set(digests))
     if len(distinct) < 2:
         raise DataError(f"data.eval = {share} needs at least two different prompts: one to train on, one to hold out.")
     first_trained = distinct[min(max(round(share * len(distinct)), 1), len(distinct) - 1)]
-    train = [problem for problem, digest in zip(problems, digests, strict=True) if digest >= first_trained]
-    return train, [problem for problem, digest in zip(problems, digests, strict=True) if digest < first_trained]
+    held = [digest < first_trained for digest in digests]
+    return problems.select([not is_held for is_held in held]), problems.select(held)

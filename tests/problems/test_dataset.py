@@ -1,9 +1,12 @@
+import pickle
+
 import pytest
 
 from afresh.core.config import DataConfig
 from afresh.core.errors import DataError
 from afresh.core.problems import load_dataset, load_problems
-from afresh.core.records import ints
+from afresh.core.problems.packed import Packed
+from afresh.core.records import Problem, encode, ints
 from support.models import make_tokenizer
 
 SUMS = [{"prompt": f"{number}+1?", "answer": number + 1} for number in range(20)]
@@ -97,3 +100,19 @@ def test_the_fingerprint_follows_content_and_not_the_file(save, tokenizer):
         fingerprint(rows, prefill="So"),
     ]
     assert len(set(changed)) == len(changed)
+
+
+def test_a_packed_list_reads_like_a_list_in_a_fraction_of_the_space():
+    problems = [Problem(f"a:{number}", "How many? " * (number % 50), str(number)) for number in range(2000)]
+    packed = Packed(Problem, problems)
+    assert list(packed) == problems
+    assert (packed[0], packed[1234], packed[-1], packed[900:5:-7]) == (
+        problems[0],
+        problems[1234],
+        problems[-1],
+        problems[900:5:-7],
+    )
+    assert list(packed.select([number % 3 == 0 for number in range(2000)])) == problems[::3]
+    assert len(pickle.dumps(packed)) < len(encode(problems)) / 4
+    with pytest.raises(IndexError):
+        packed[2000]

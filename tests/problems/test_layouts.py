@@ -184,6 +184,7 @@ def test_a_template_with_no_column_is_refused(save):
         ({}, {"answer_column": "gold"}, "data.answer_column is set, but there is no column 'gold'"),
         ({"options": ["x", "y"], "answer": "C"}, {}, "does not pick one of the options"),
         ({"options": ["x", "y"], "answer": 1}, {}, "does not pick one of the options"),
+        ({"choices": ["1", "2"], "answer": "1"}, {}, "could be an option's place or its text"),
         ({"options": "['x' 'y']", "answer": "A"}, {}, "options must be a list"),
         ({"tests": "['assert f()'\n 'assert g()']"}, {}, "tests must be all assert statements"),
         ({"input_output": {"inputs": [[1]], "outputs": [1], "fn_name": "f"}}, {}, "fn_name"),

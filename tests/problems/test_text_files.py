@@ -110,6 +110,10 @@ def test_shapes_of_json(read, text):
     assert len({problem.id for problem in problems}) == 3
 
 
+def test_a_lone_row_with_examples_is_not_taken_for_a_wrapper(read):
+    assert pairs(read([{"prompt": "Q", "answer": "4", "examples": ROWS}])) == [("Q", "4")]
+
+
 @pytest.mark.parametrize("chunk", [1, 2, 7])
 def test_json_may_break_anywhere_between_reads(read, monkeypatch, chunk):
     text = '// note\n{"prompt": "a\\u00e9\\ud83d\\ude00", "answer": -1.50e3, "x": [true, null]}\n\n' * 3
@@ -151,6 +155,8 @@ def test_half_a_character_is_replaced_and_reported(save):
         ("a.csv", 'prompt,answer\n"1+1?,2\n2+2?,4\n', "a.csv:2: a quote is not closed"),
         ("a.csv", "prompt,answer,answer\n1+1?,2,3\n", "a.csv:1: two columns are called 'answer'"),
         ("a.csv", "prompt,Answer,ANSWER\n1+1?,2,3\n", "a.csv:2: the columns 'Answer', 'ANSWER' could each be"),
+        ("a.csv", "prompt,answer\n" + "," * 10_000, "a.csv:2: .* 10,000 columns"),
+        ("a.jsonl", json.dumps(dict.fromkeys(range(10_001))), "a.jsonl:1: .* 10,000 columns"),
         ("a.csv", "prompt,answer\n", "a.csv has no rows"),
         ("a.parquet", "PAR1 and no more", "a.parquet is not a readable Parquet file"),
         ("a.xlsx", "prompt,answer\n", "a.xlsx is not a readable xlsx"),
