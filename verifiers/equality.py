@@ -17,6 +17,8 @@ _TIME = re.compile(r"0?(\d+:\d\d)")
 _RATIO = re.compile(r"(\d+) ?: ?(\d+)")
 _BASE = re.compile(r"([0-9A-F]+)_\{(\d+)\}")
 _SUM = re.compile(r"[-(\s]*[\d.,]+(?:[()\s]*(?:[-+*x]|\\times|\\cdot|\\div| / )[-()\s]*[\d.,]*)+[)\s]*")
+_UNKNOWN = re.compile(r"(?<![\\a-zA-Z])[a-wyz](?![a-zA-Z])|\dx|^x|x\^")
+_OPTION = re.compile(r"\(([A-E])\) ?(.+)")
 _JUXTAPOSED = re.compile(r"[\d.] +[\d.]")
 
 
@@ -33,6 +35,8 @@ class Equality:
             return False
         if (expected := number(reference)) and (given := number(answer)):
             return same_number(expected, given, self.rounding_digits)
+        if option := _OPTION.fullmatch(answer):  # competitions write "(C) 12"
+            return reference.strip("()") == option[1] or self.same(reference, option[2])
         wanted = members(reference)
         return self._same_members(wanted, members(answer)) or (
             len(wanted) > 1 and self._same_members(wanted, members(answer, thousands=False))
@@ -68,11 +72,11 @@ class Equality:
             return False
         if len(wanted) == 1:
             # x = 7 and 5 * 6 = 30 give a value, but 2x + 1 = 7 is a question.
-            if not (is_name(given[0]) or not re.search(r"(?<![\\a-zA-Z])[a-wyz](?![a-zA-Z])|\dx|^x|x\^", given[0])):
+            if not is_name(given[0]) and _UNKNOWN.search(given[0]) and re.search(r"\d", given[0]) and len(given) == 2:
                 return False
             rounded = "\\approx" in answer and self._same_value(reference, given[-2])
             return rounded or self._same_value(as_interval(reference), given[-1])
-        if is_name(wanted[0]) and (len(given) == 1 or given[0] == wanted[0]):
+        if is_name(wanted[0]) and (len(given) == 1 or given[0] == wanted[0] or {given[0], wanted[0]} == {"y", "f(x)"}):
             return self._same_value(wanted[-1], as_interval(given[-1]))
         return len(wanted) == len(given) == 2 and bool(_symbolic().same_equation(wanted, given))
 
@@ -112,7 +116,7 @@ class Equality:
                 return False
             expected, given = expected or _symbolic().constant(reference), given or _symbolic().constant(answer)
             if not (expected and given):
-                return not (expected or given) and bool(_symbolic().same_expression(reference, answer))
+                return scale == 1 and bool(_symbolic().same_expression(reference, answer))
             if _symbolic().nearly_identical(expected, given):
                 return scale == 1
         scaled = Number(given.value * scale, given.step and given.step * scale, given.digits)
@@ -128,7 +132,8 @@ def _same_literal(reference: str, answer: str) -> bool | None:
     if base := _BASE.fullmatch(answer):
         return reference == base[1]
     words = [side for side in (reference, answer) if _WORDS.fullmatch(side)]
-    if words and not all(re.fullmatch(r"[abcxyz]{2,3}|[mnpqr]{2}", word) for word in words):
+    # Letters are a product of variables only if they are neighbours in the alphabet that spell no word.
+    if words and not all(re.fullmatch(r"(?!cab)[abc]{2,3}|[xyz]{2,3}|[mn]{2}|[pqr]{2,3}", word) for word in words):
         return _folded(reference) == _folded(answer)
     return None
 
@@ -143,7 +148,9 @@ def _ratio(text: str) -> Number | None:
 
 
 def _has_variable(text: str) -> bool:
-    return bool(re.search(r"(?<![\\a-zA-Z])[a-df-hj-z](?![a-zA-Z])|[一-鿿]", text)) and "\\sum" not in text
+    return bool(re.search(r"(?<![\\a-zA-Z])[a-df-hj-z](?![a-zA-Z])|[一-鿿]", text)) and not re.search(
+        r"\\(?:sum|sin|int)", text
+    )
 
 
 def _grid(text: str) -> list[list[str]] | None:

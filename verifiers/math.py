@@ -3,17 +3,18 @@
 from afresh.core.config.verifier import VerifierConfig
 from afresh.core.records import Problem, Verdict
 from afresh.verifiers.equality import Equality
-from afresh.verifiers.notation import normal
+from afresh.verifiers.math_reader import MathReader
+from afresh.verifiers.notation import narrow, normal
+from afresh.verifiers.prose import in_symbols
 from afresh.verifiers.quantities import quantity
-from afresh.verifiers.replies import boxes, judged, references, unanswered
-from afresh.verifiers.statements import final_answers
+from afresh.verifiers.replies import boxes, judged, references, unanswered, visible
 
 LONGEST_ANSWER = 10_000
 
 
 def verify(problem: Problem, text: str, config: VerifierConfig) -> Verdict:
     expected = [_reference(answer) for answer in references(problem)]
-    answers = final_answers(text)
+    answers = MathReader().final(in_symbols(narrow(visible(text))))
     if not answers:
         return unanswered(text)
     shown = " | ".join(answers)

@@ -17,7 +17,7 @@ from afresh.core.config.verifier import FunctionConfig, VerifierConfig
 from afresh.core.errors import ConfigError
 from afresh.core.records import Problem, Verdict
 from afresh.core.secrets import HIDDEN, redact_settings
-from afresh.verifiers.results import verdict_from
+from afresh.verifiers.results import too_slow, verdict_from
 from afresh.verifiers.shipping import Importer, Shipment
 from afresh.verifiers.signatures import Signature
 
@@ -52,8 +52,9 @@ class OwnFunction:
                 async with asyncio.timeout(seconds) as limit:
                     return await result if inspect.isawaitable(result) else result
             except (Exception, SystemExit):
-                late = f"{self._function.name} gave no result in {seconds:g} s. If it needs longer, raise verifier.timeout."
-                return Verdict(error=late if limit.expired() else traceback.format_exc())
+                return (
+                    too_slow(self._function.name, seconds) if limit.expired() else Verdict(error=traceback.format_exc())
+                )
 
         return await asyncio.gather(*map(awaited, results))
 

@@ -15,6 +15,7 @@ from afresh.core.errors import AfreshError
 from afresh.core.records import Problem, Verdict
 from afresh.verifiers.channel import Channel
 from afresh.verifiers.names import is_own
+from afresh.verifiers.results import too_slow
 
 LOAD_SECONDS = 600.0  # the user's module may load a model
 GRACE_SECONDS = 1.0  # for checks that keep their own time
@@ -117,5 +118,5 @@ def _kill_group(process: subprocess.Popen[bytes]) -> None:
 def _timed_out(name: str, seconds: float) -> Verdict:
     # The code verifier stops slow programs itself, so there only our own fault gets this far.
     if is_own(name) or name == "code":
-        return Verdict(error=f"{name} gave no result in {seconds:g} s. If it needs longer, raise verifier.timeout.")
+        return too_slow(name, seconds)
     return Verdict(answer="", reason=f"the answer could not be checked in {seconds:g} s", details={"timed_out": 1.0})

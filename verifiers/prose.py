@@ -22,6 +22,21 @@ _UNIT_AFTER = re.compile(
 )
 _SENTENCE_END = re.compile(r"(?<!\b[ap]\.m)[.!?](?=\s|$|\*|[A-Z][a-z])|[。\n]")
 _OPERATORS = tuple("+-*/^=(")
+_IN_WORDS = [
+    (re.compile(pattern), symbols)
+    for pattern, symbols in [
+        (r"<<[^<>\n]{1,80}>>", ""),  # GSM8K's calculator notes
+        (r"(?:the )?square root of (?=\d)", "√"),
+        (r" plus (?<=\d plus )(?=[\d√])", " + "),
+        (r" minus (?<=\d minus )(?=[\d√])", " - "),
+        (r" times (?<=\d times )(?=[\d√]|pi\b)", " × "),
+        (r" divided by (?<=\d divided by )(?=[\d√])", " ÷ "),
+        (r" (?<=\d )(?:out of|over) (?=\d+(?:\.?$|[.,]\s))", "/"),
+        (r" (?<=\d )to the power(?: of)? (?=\d)", "^"),
+        (r" and (?<=\d and )(?=\d/\d)", " "),
+        (r" and a half(?<=\d and a half)", " 1/2"),
+    ]
+]
 
 
 class Value(NamedTuple):
@@ -30,18 +45,25 @@ class Value(NamedTuple):
     text: str
 
 
-def sentence_end(text: str, start: int) -> int:
-    """Where the sentence that includes `start` ends. Stops inside $...$ and the like do not count."""
-    window = text[start : start + 2000]
+def in_symbols(text: str) -> str:
+    """With arithmetic that is spelled out as signs, so that "4 plus 3" is not read as 4."""
+    for pattern, symbols in _IN_WORDS:
+        text = pattern.sub(symbols, text)
+    return text
+
+
+def sentence_end(text: str) -> int:
+    """Where the first sentence ends. Stops inside $...$ and the like do not count."""
+    window = text[:2000]
     masked = _DELIMITED.sub(lambda match: "x" * len(match[0]) if _is_math(match) else match[0], window)
     end = _SENTENCE_END.search(masked)
-    return start + (end.start() if end else len(window))
+    return end.start() if end else len(window)
 
 
 def values(sentence: str) -> list[Value]:
     found: list[Value] = []
     position = 0
-    while match := _DELIMITED.search(sentence, found[-1].end if found and position < found[-1].end else position):
+    while match := _DELIMITED.search(sentence, position):
         if not _is_math(match):  # the dollar signs of two prices
             found += _bare(sentence, position, match.end() - 1)
             position = match.end() - 1

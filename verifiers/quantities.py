@@ -17,16 +17,29 @@ _FRACTION = re.compile(
 )
 _WORD = r"(?:[A-Za-z][A-Za-z.'-]*|[一-鿿]+)(?:\^\{[23]\})?"
 _LABEL = re.compile(
-    rf"(?<=[\d}})%])(?: ?(?=[一-鿿]|(?:{UNITS})\b)| |(?=/[a-z]{{2}}))/?{_WORD}(?:(?: ?/ ?| ){_WORD})*$|(?<=\\pi) {_WORD}(?: {_WORD})*$"
+    rf"(?<=[\d}})%])(?: ?(?=[一-鿿]|(?:{UNITS})\b)| |(?=/[a-z]{{2}}))/?{_WORD}(?:(?: ?/ ?| ){_WORD})*$"
+    rf"|(?<=\\pi) {_WORD}(?: {_WORD})*$"
 )
 _NOT_A_LABEL = re.compile(
     r"\b(?:or|not|no|plus|minus|over|halves|thirds?|fourths?|fifths?|tenths?|least|most)\b|或", re.I
 )
-_ONES = "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen seventeen eighteen nineteen"
+_ONES = "zero one two three four five six seven eight nine"
+_TEENS = "ten eleven twelve thirteen fourteen fifteen sixteen seventeen eighteen nineteen"
 _TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
-_NUMBER_WORDS = {word: value for value, word in enumerate(_ONES.split())}
+_NUMBER_WORDS = {word: value for value, word in enumerate(f"{_ONES} {_TEENS}".split())}
 _NUMBER_WORDS |= {word: 10 * value for value, word in enumerate(_TENS.split(), 2)}
 _NUMBER_WORDS |= {word: value for value, word in enumerate("零一二三四五六七八九")} | {"两": 2}
+_PARTS = {
+    "half": 2,
+    "halve": 2,
+    "third": 3,
+    "quarter": 4,
+    "fourth": 4,
+    "fifth": 5,
+    "sixth": 6,
+    "eighth": 8,
+    "tenth": 10,
+}
 _MULTIPLIERS = SCALES | {"十": 10, "百": 100, "千": 1000}
 FLOAT_DIGITS = 12  # a reference with this many digits came out of floating-point arithmetic
 
@@ -87,11 +100,22 @@ def _unsigned(text: str) -> Number | None:
         if above and below and below.value:
             return Number(int(match[1] or match[4] or 0) + above.value / below.value)
         return None
-    return None if (value := spelled(text)) is None else Number(Fraction(value))
+    return None if (value := spelled(text)) is None else Number(value)
 
 
-def spelled(text: str) -> int | None:
-    """A whole number in English or Chinese words."""
+def spelled(text: str) -> Fraction | None:
+    """A number in English or Chinese words."""
+    above: int | None
+    if "分之" in text:
+        below, above = map(_whole, text.split("分之", 1))
+    elif (match := re.fullmatch(r"(.+)[ -](\w+?)s?", text.lower())) and match[2] in _PARTS:
+        above, below = _whole(match[1]), _PARTS[match[2]]
+    else:
+        above, below = _whole(text), 1
+    return Fraction(above, below) if above is not None and below else None
+
+
+def _whole(text: str) -> int | None:
     words = re.split(r" and |[ -]", text.lower()) if text.isascii() else list(text)
     total = group = small = 0
     for word in words:

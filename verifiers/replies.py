@@ -8,7 +8,7 @@ from afresh.core.errors import DataError
 from afresh.core.records import Problem, Verdict
 
 _THINK_TAG = re.compile(r"<(/?)think(?:ing)?>")
-_END_OF_TURN = re.compile(r"<\|(?:im_end|endoftext|end_of_text|eot_id|end)\|>|<end_of_turn>|<｜end▁of▁sentence｜>")
+_END_OF_TURN = re.compile(r"<\|(?:im_end|endoftext|end_of_text|eot_id|end)\|>|<end_of_turn>|</s>|<｜end▁of▁sentence｜>")
 _BOX = re.compile(r"\\(?:boxed|fbox|framebox)(?![a-zA-Z])\s*")
 _BRACE = re.compile(r"\\.|[{}]", re.S)
 _UNBRACED = re.compile(r"[^\s$]*")

@@ -43,6 +43,10 @@ def verdict_from(result: Any, function: FunctionConfig) -> Verdict:
     )
 
 
+def too_slow(name: str, seconds: float) -> Verdict:
+    return Verdict(error=f"{name} gave no result in {seconds:g} s. If it needs longer, raise verifier.timeout.")
+
+
 def _scaled(score: float, function: FunctionConfig) -> float:
     low, high = function.range
     scaled = (score - low) / (high - low)

@@ -25,11 +25,8 @@ class Signature:
 
     def keywords(self, problem: Problem, texts: list[str]) -> dict[str, Any]:
         """The arguments of one call. Only TRL's functions are given more than one text."""
-        if self.is_trl:
-            offered = _trl(problem, texts)
-        else:
-            offered = (_verl if self._is_verl else _ours)(problem, texts[0])
-        offered |= self._config.arguments
+        offer = _trl if self.is_trl else _verl if self._is_verl else _ours
+        offered = offer(problem, texts) | self._config.arguments
         if missing := self._required - offered.keys():
             columns = ", ".join(problem.columns) or "none"
             raise DataError(f"{self._config.name} needs {', '.join(sorted(missing))}; the row's columns are {columns}")
@@ -51,15 +48,16 @@ class Signature:
         return None
 
 
-def _ours(problem: Problem, text: str) -> dict[str, Any]:
+def _ours(problem: Problem, texts: list[str]) -> dict[str, Any]:
+    (text,) = texts
     own = {"completion": text, "text": text, "answer": problem.answer, "prompt": problem.prompt, "problem": problem}
     return problem.columns | own
 
 
-def _verl(problem: Problem, text: str) -> dict[str, Any]:
+def _verl(problem: Problem, texts: list[str]) -> dict[str, Any]:
     model = problem.columns.get("reward_model")
     truth = model.get("ground_truth", problem.answer) if isinstance(model, dict) else problem.answer
-    values = (problem.columns.get("data_source"), text, truth, problem.columns.get("extra_info") or {})
+    values = (problem.columns.get("data_source"), texts[0], truth, problem.columns.get("extra_info") or {})
     return dict(zip(_VERL, values, strict=True))
 
 

@@ -34,7 +34,8 @@ def members(text: str, thousands: bool = True) -> list[str]:
         text = inner[1].strip()
     if thousands and not re.search(r"[(\[].*,.*[)\]]", text):
         text = _THOUSANDS.sub(lambda match: match[0].replace(",", ""), text)
-    text = re.sub(r"(?<=\d) and (?=\d+/\d)", " ", text)
+    text = re.sub(r"^[a-z] ?(?:\\in ?\\mathbb\{R\} ?)?(?:\\mid|[|:]) ?", "", text)  # {x | x > 2}
+    text = _intersected(text)
     items = []
     for item in filter(None, split(text, _LIST)):
         signs = ("+-", "-+") if re.search(r"\\(?:pm|mp)\b", item) else ("",)
@@ -80,6 +81,16 @@ def as_interval(text: str) -> str:
     elif variable != [False, True, False] or not {*signs} <= {"<", "\\le"}:
         return text
     return f"{'(' if signs[0] == '<' else '['}{terms[0]},{terms[2]}{')' if signs[1] == '<' else ']'}"
+
+
+def _intersected(text: str) -> str:
+    """`x > 1 and x < 5` as one interval."""
+    bounds = [as_interval(part) for part in text.split(" and ", 2)]
+    if len(bounds) == 2:
+        for lower, upper in (bounds, bounds[::-1]):
+            if lower.endswith(",\\infty)") and upper.startswith("(-\\infty,"):
+                return lower.removesuffix("\\infty)") + upper.removeprefix("(-\\infty,")
+    return text
 
 
 def _is_whole(text: str) -> bool:

@@ -45,18 +45,16 @@ def constant(text: str) -> Number | None:
         value = parsed.doit()
         if value.is_Rational:
             return Number(Fraction(value.p, value.q))
-        close = sympy.Rational(value.evalf(PRECISION))
+        close = sympy.Rational(value.evalf(PRECISION, strict=True))
         return Number(Fraction(close.p, close.q), digits=PRECISION)
-    except Exception:  # complex, infinite or undefined
+    except Exception:  # complex, infinite, undefined, or a zero in disguise
         return None
 
 
 def nearly_identical(left: Number, right: Number) -> bool:
     """Whether two values differ by no more than `constant` may have cut off."""
     inexact = PRECISION in (left.digits, right.digits)
-    return inexact and abs(left.value - right.value) * 10 ** (PRECISION - 10) <= (
-        abs(left.value) or Fraction(1, 10**50)
-    )
+    return inexact and abs(left.value - right.value) * 10 ** (PRECISION - 10) <= abs(left.value)
 
 
 def same_expression(reference: str, answer: str) -> bool:

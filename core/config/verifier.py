@@ -10,7 +10,7 @@ from afresh.core.config.section import Section, locate
 
 class _Function(Section):
     name: str
-    arguments: dict[str, Any] = {}
+    arguments: dict[str, Any] = Field(default={})
     """Keyword arguments for your function."""
     score_key: str = "score"
     """Where your function returns a dict, the key of the score."""
@@ -47,7 +47,7 @@ class FunctionConfig(_Function):
 class VerifierConfig(_Function):
     name: str = "math"
     """The verifier for rows that name none: math, choice, exact, regex, code, `file.py:name` or `module:name`."""
-    functions: list[FunctionConfig] = []
+    functions: list[FunctionConfig] = Field(default=[])
     """Several weighted verifiers, in place of `name`."""
     workers: PositiveInt = 1
     """Worker processes in each pool."""

@@ -1,0 +1,79 @@
+"""The English and Chinese wording by which a reply states, doubts, denies or takes back an answer."""
+
+import re
+
+
+def _cue(pattern: str) -> re.Pattern[str]:
+    return re.compile(pattern, re.IGNORECASE | re.MULTILINE)
+
+
+# An answer follows.
+MARKER = _cue(
+    r"(?P<hash>(?<!#)#{4})(?!#)|^A:|(?:答案|最终结果)\s?(?:应该?|就)?[是为:选]|答:|故选"
+    r"|\b(?:answer|final result|(?:correct|best|right) (?:option|choice))(?: to (?:the|this|your) \w+| here)?[*_]{0,3}"
+    r"(?: ?[:=]| - |,? (?:\w+, )?(?:is|are|was|(?:would|should|must|will|could|might|may) be)\b|(?= {0,3}\n))"
+)
+FILLER = _cue(
+    r"(?:[\s:*_,]|(?<=\n)[-•] |\b(?:is|therefore|thus|then|simply|just|indeed|clearly|actually|exactly|about"
+    r"|approximately|roughly|equal to|either|probably|definitely|still|option)\b)*"
+)
+# After a marker: a remark on an answer, and not one.
+COMMENT = _cue(
+    r"(?:not|at (?:least|most)|correct|right|wrong|incorrect|consistent|reasonable|valid|unique|as|in|given|shown|below|above|what"
+    r"|that|this|an? \w+|\w{3,}ed(?<!undefined)(?<!hundred))\b"
+)
+HEADING = re.compile(r"\d+[.):] +\**[A-Z]|[A-Z][a-z]+(?: [^\n]*|:?\**)\n\s*\S")
+NEXT_QUESTION = _cue(
+    r"^[ #*\[]{0,8}(?:(?:new |next )?(?:question|problem|exercise)|q|user|human|问题|题目|问)(?: ?\d+)?[*\]]{0,3}[:\]]"
+)
+
+# Before a statement or a value.
+SUPPOSED = _cue(r"\b(?:if|whether|suppose|unless)(?: \w+){0,2} \Z|\b(?:if|had) [^.\n]*\b(?:were|had|been)\b[^.\n]*\Z")
+DENIED = _cue(
+    r"(?:\bnot|n't|\bnever|\bcannot|\bthan|answer is at (?:least|most)|不是|不等于|不为)"
+    r"(?: (?:be|equal|to|the|think|answer|is))*(?:[ $*]|\\\()*\Z"
+)
+MENTIONED = _cue(
+    r"\b(?:page|step|problem|question|chapter|section|figure|table|equation|example|exercise|tried|guess(?:ed)?"
+    r"|mentions|(?:begins|starts) with) [#(]?\Z"
+)
+PREMISE = _cue(
+    r"\W*(?:(?:suppose|assume|let|try|step|first,|given|maybe|perhaps|we are (?:given|told)"
+    r"|the (?:problem|question))(?![a-z])|已知|假设|题目)"
+)
+
+# Between two statements or values.
+JOINED = _cue(r"(?:[\s,;.。$*/{}或者和-]|\\[()\[\],; ]|\\q?quad|\\text|\b(?:or|and)\b|\b[a-z](?:_\w)? ?=)*")
+OR = _cue(
+    r"(?:[\s$*.,(]|\\[)\]]){0,8}(?P<unit>(?!or\b)[a-z]+[\s,.(]{1,3})?"
+    r"(?:(?:or|maybe|perhaps|possibly|alternatively|(?:but |though |although )?it (?:could|might|may)(?: also)? be)\b"
+    r"[ ,]*(?:(?:maybe|perhaps|possibly|else|even|it(?: is|'s| could be| might be)) )*|或者?是?|也可能是)"
+)
+AND = _cue(r"(?P<unit>),? and | ?[,和] ?")
+DOUBT = _cue(
+    r"\b(?:maybe|perhaps|possibly|alternatively|(?:could|might|may) (?:also |equally |just as well )?be"
+    r"|(?:equally|as) (?:likely|plausible|possible)|(?:another|other|second) (?:candidate|possib|option|guess)\w*"
+    r"|also possible|(?:can ?not|can't) (?:choose|decide|tell)|not sure|unsure|one of (?:these|them)|either one"
+    r"|take your pick|otherwise|or else)\b|^\W{0,3}(?:and |but |or )?if\b|"
+    r"^\W{0,3}or\b|\bor\W{0,3}(?:the )?\Z|也可能|或者|也许|不确定"
+)
+CORRECTION = _cue(
+    r"\b(?:wait|actually|mistake|wrong|oops|sorry|correct(?:ed|ion)|recheck\w*|instead|no(?=,))\b|错|更正"
+)
+
+# After one.
+RETRACTED = _cue(
+    r"[\s$*,.]{0,6}(?:(?:but |no,? |wait,? )*(?:that|this|which) )?(?:is|was|would be)"
+    r"(?: wrong| incorrect|(?: not|n't) (?:right|correct|the answer))\b"
+    r"|[^.\n]{0,30}\b(?:it|that|this|which) (?:fails|failed|(?:does|did)(?: not|n't) (?:work|fit))"
+)
+# The sentence goes on to something other than a result.
+DIGRESSION = _cue(r";|\b(?:but|however|although|and i|(?:in|from|of) the (?:question|problem))\b|但是")
+REVISED = _cue(r"\b(?:it is|it's|(?:it|that) (?:should|must) be|make that|i meant?)\b(?: actually| really)? |应该是")
+UNFINISHED = _cue(
+    r"\b(?:(?:do not|don't) know|not sure|unsure|no idea|give up|stuck|not enough information|lost track|unclear"
+    r"|(?:too|is) (?:hard|difficult)|beyond me|(?:do not|don't) (?:see|understand)|no way to"
+    r"|(?:can ?not|can't|could not|couldn't|unable to) (?:\w+ )?(?:solve|go|find|work|say|tell|determine|finish|answer"
+    r"|continue|figure|decide|choose|get|see|compute|proceed)\w*|let me(?! know)|let's|let us"
+    r"|(?:we|i)(?: still| now| first)? (?:need|have) to)\b|不知道|无法|不会|不确定"
+)
