@@ -1,1 +1,21 @@
-"""afresh"""
+"""Reinforcement learning with verifiable rewards that spends its samples on unsolved problems.
+
+The names here are the public API. Every other module is internal.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from afresh.core.errors import AfreshError
+    from afresh.training import Result, train
+
+__all__ = ["AfreshError", "Result", "train"]
+_HOMES = {"AfreshError": "core.errors", "Result": "training", "train": "training"}
+
+
+def __getattr__(name: str) -> Any:
+    """Imports on first use, so that `afresh --help` stays quick."""
+    if name not in _HOMES:
+        raise AttributeError(f"module 'afresh' has no attribute {name!r}")
+    return getattr(import_module(f"afresh.{_HOMES[name]}"), name)

@@ -4,6 +4,7 @@ import sys
 
 import typer
 
+from afresh.commands import export, status, steer, train
 from afresh.core.errors import AfreshError
 
 app = typer.Typer(
@@ -13,7 +14,10 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-WITH_OVERRIDES = {"allow_extra_args": True, "ignore_unknown_options": True}
+for command in (train.demo, train.train):
+    app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(command)
+for plain in (train.init, status.status, steer.scale, steer.stop, export.export):
+    app.command()(plain)
 
 
 def main() -> None:

@@ -8,7 +8,7 @@ from afresh.buffer.admission import State
 from afresh.buffer.store import Change, Store, Superseded, completion_fields
 from afresh.core.chains import Chain, Outcome
 from afresh.core.config import BufferConfig
-from afresh.core.records import Completion, Group, decode, encode
+from afresh.core.records import Completion, Group, decode
 
 Pull = Literal["pulled", "lacking", "held"]
 
@@ -32,7 +32,7 @@ class Batches:
             if not state.ready:
                 return "lacking"
             ready = self._store.chains(self._store.redis.zrange(self._keys.ready, 0, 2 * self._groups - 1))
-            if self._drop_stale(ready, generation, version):
+            if self._settle(ready, generation, version):
                 continue
             if len(ready) < self._groups and not (last and state.waiting + state.leased == 0):
                 return "lacking"
@@ -81,14 +81,14 @@ class Batches:
             moves.close(change, self._keys, chain, state)
         return change
 
-    def _drop_stale(self, ready: Sequence[Chain], generation: int, version: int) -> bool:
-        """Takes the stale completions out of these chains. Returns whether there were any."""
+    def _settle(self, ready: Sequence[Chain], generation: int, version: int) -> bool:
+        """Takes out stale completions, and the chains that are then not mixed. Returns whether there were any."""
         change = self._change(generation, version)
         for chain in ready:
             fresh, stale = rule.without_stale(chain, version, self._config)
-            if stale:
-                outcome, settled = rule.settle(fresh, self._config)
-                change.expect(encode(chain), "HGET", self._keys.chains, chain.id)
+            outcome, settled = rule.settle(fresh, self._config)
+            if stale or outcome is not Outcome.READY:
+                change.expect(rule.oldest_version(chain), "ZSCORE", self._keys.ready, chain.id)
                 change.write("ZREM", self._keys.ready, chain.id)
                 moves.drop_stale(change, self._keys, chain, stale)
                 moves.place(change, self._keys, settled, outcome)

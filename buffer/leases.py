@@ -47,7 +47,9 @@ class Leases:
         """Extends the leases, and returns the ids of the chains whose leases are lost."""
         pairs = [word for lease in leases for word in (lease.chain.id, lease.token)]
         keys = [self._keys.tokens, self._keys.leased, self._keys.evaluating]
-        return {id.decode() for id in self._store.scripts["extend"](keys=keys, args=[self._config.lease_seconds, *pairs])}
+        return {
+            id.decode() for id in self._store.scripts["extend"](keys=keys, args=[self._config.lease_seconds, *pairs])
+        }
 
     def submit(self, lease: Lease, completions: Sequence[Completion], rollouts: Sequence[Rollout]) -> Outcome | None:
         """Hands in a round: `rollouts` are all of it, `completions` those that count.

@@ -3,6 +3,12 @@
 from dataclasses import dataclass
 from typing import Any
 
+from afresh.core.config import Config
+from afresh.core.errors import ConfigError
+
+GB = 1 << 30
+_OVERHEAD = 3 * GB // 2  # of a process on a GPU: its context, workspaces, a chunk of logits or CUDA graphs
+
 
 @dataclass(frozen=True)
 class Shape:
@@ -51,3 +57,77 @@ def activation_bytes(config: Any, tokens: int, itemsize: int, checkpointing: boo
     norms = 4 * shape.hidden * 4  # always float32
     layer = norms + itemsize * (2 * shape.hidden + 4 * shape.query_width + 2 * shape.key_width + 4 * shape.inner)
     return tokens * (layer + shape.layers * shape.hidden * 4 if checkpointing else shape.layers * layer)
+
+
+@dataclass(frozen=True)
+class LearnerBytes:
+    """On one worker's GPU."""
+
+    weights: int
+    optimizer: int  # with the gradients
+    activations: int
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.optimizer + self.activations + _OVERHEAD
+
+
+def learner_bytes(config: Config, model_config: Any, context: int, memory: int) -> LearnerBytes:
+    shape, rank, learner, itemsize = Shape.of(model_config), config.model.lora_rank, config.learner, _itemsize(config)
+    trained = shape.adapter_parameters(rank) if rank else shape.parameters
+    frozen = shape.parameters * itemsize if rank else 0
+    start = shape.parameters * itemsize if learner.kl and not rank else 0
+    tokens = max(learner.micro_batch_tokens, context)
+    checkpointing = learner.gradient_checkpointing
+    if checkpointing is None:
+        checkpointing = checkpointing_pays(model_config, tokens, itemsize, memory)
+    casts = 0 if checkpointing or itemsize == 4 else trained * itemsize  # autocast's copies of the weights
+    return LearnerBytes(
+        weights=(4 * trained + frozen) // learner.workers + start,
+        optimizer=12 * trained // learner.workers,
+        activations=activation_bytes(model_config, tokens, itemsize, checkpointing) + casts,
+    )
+
+
+def checkpointing_pays(model_config: Any, tokens: int, itemsize: int, memory: int) -> bool:
+    return activation_bytes(model_config, tokens, itemsize) > memory / 4
+
+
+def engine_bytes(config: Config, model_config: Any, cached_tokens: int) -> int:
+    shape, itemsize = Shape.of(model_config), _itemsize(config)
+    return shape.parameters * itemsize + shape.cache_bytes(cached_tokens, itemsize) + _OVERHEAD
+
+
+@dataclass(frozen=True)
+class Split:
+    engine: int  # of each actor, its cache included
+    cache: int
+
+
+def split_gpu(config: Config, model_config: Any, context: int, memory: int) -> Split:
+    """What is left for each actor on the learner's GPU, with a fifth more for the learner than its estimate."""
+    learner = learner_bytes(config, model_config, context, memory)
+    engine = int(0.95 * memory - 1.2 * learner.total) // most_actors(config)
+    if engine < (least := engine_bytes(config, model_config, context)):
+        raise ConfigError(
+            f"A GPU of {memory / GB:.0f} GB cannot hold the learner (about {learner.total / GB:.1f} GB) and "
+            f"{most_actors(config)} × an engine (at least {least / GB:.1f} GB). {advice(config, learner)}"
+        )
+    return Split(engine, engine - engine_bytes(config, model_config, 0))
+
+
+def advice(config: Config, learner: LearnerBytes) -> str:
+    """Names the setting that would free the most."""
+    if learner.activations > max(learner.optimizer, learner.weights):
+        return "Set learner.gradient_checkpointing = true, or lower learner.micro_batch_tokens and rollout.max_tokens."
+    if not config.model.lora_rank:
+        return f"Set model.lora_rank = 16 to save about {learner.optimizer / GB:.1f} GB, or raise learner.workers."
+    return "Use a smaller model, or raise learner.workers."
+
+
+def most_actors(config: Config) -> int:
+    return max(1, config.rollout.max_actors or config.rollout.actors)
+
+
+def _itemsize(config: Config) -> int:
+    return 4 if config.model.dtype == "float32" else 2

@@ -76,6 +76,14 @@ class Group(Struct, frozen=True):
     chain_reward_sum: float
 
 
+class Update(Struct, frozen=True):
+    """What the learner reports of a step."""
+
+    applied: bool  # False: the gradient was not finite, and nothing has changed
+    advantages: list[list[float]]
+    metrics: dict[str, float]
+
+
 def pack_ints(values: Sequence[int]) -> bytes:
     return np.asarray(values, dtype="<i4").tobytes()
 

@@ -76,12 +76,21 @@ class Tree:
     def _block(pack: Pack, start: int, end: int, device: torch.device) -> Block:
         keys = np.concatenate([np.flatnonzero(pack.ends[:start] > start), np.arange(start, end)])
         branched = bool((pack.ends[keys] < end).any())
-        places, positions, ends = (torch.from_numpy(each).to(device) for each in (keys, pack.positions[keys], pack.ends[keys]))
+        places, positions, ends = (
+            torch.from_numpy(each).to(device) for each in (keys, pack.positions[keys], pack.ends[keys])
+        )
         return Block(int(end - start), places, positions, ends if branched else None)
 
 
 def tree_attention(
-    module: torch.nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *, tree: Tree, **options: Any
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    *,
+    tree: Tree,
+    **options: Any,
 ) -> tuple[Tensor, None]:
     """transformers' attention interface: [1, heads, tokens, width] in, [1, tokens, heads, width] out."""
     if options.get("softcap") or options.get("s_aux") is not None:

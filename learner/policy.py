@@ -48,8 +48,12 @@ class Policy(torch.nn.Module):
 
     def _packed(self, rows: Sequence[Row]) -> Tensor:
         pack, device = packing.pack(rows), self.model.device
-        ids, positions, sources = (torch.from_numpy(each).to(device) for each in (pack.ids, pack.positions, pack.sources))
-        output = self.model.base_model(ids[None], position_ids=positions[None], use_cache=False, tree=Tree(pack, device))
+        ids, positions, sources = (
+            torch.from_numpy(each).to(device) for each in (pack.ids, pack.positions, pack.sources)
+        )
+        output = self.model.base_model(
+            ids[None], position_ids=positions[None], use_cache=False, tree=Tree(pack, device)
+        )
         return output.last_hidden_state[0].index_select(0, sources)  # type: ignore[no-any-return]
 
     def _padded(self, rows: Sequence[Row]) -> Tensor:
@@ -57,7 +61,9 @@ class Policy(torch.nn.Module):
         inputs = [torch.from_numpy(row.inputs.astype(np.int64)) for row in rows]
         ids = torch.nn.utils.rnn.pad_sequence(inputs, batch_first=True).to(self.model.device)
         hidden = self.model.base_model(ids, use_cache=False).last_hidden_state
-        return torch.cat([each[row.start - 1 : len(row.inputs)] for each, row in zip(hidden.unbind(), rows, strict=True)])
+        return torch.cat(
+            [each[row.start - 1 : len(row.inputs)] for each, row in zip(hidden.unbind(), rows, strict=True)]
+        )
 
     def _head(self, hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         config = self.model.config.get_text_config()
@@ -89,12 +95,17 @@ def choose_layout(policy: Policy, context: int) -> None:
         pass  # the model does not take our attention
     policy.set_packed(False)
     if not agree(policy(rows)[0], expected, policy.dtype):
-        raise ConfigError(f"afresh cannot reproduce the logits of {type(policy.model).__name__} from its hidden states.")
+        raise ConfigError(
+            f"afresh cannot reproduce the logits of {type(policy.model).__name__} from its hidden states."
+        )
 
 
 def _probe_rows(policy: Policy, context: int) -> list[Row]:
     """Two branches of one prompt, and a row that shares nothing."""
-    length, vocabulary = max(3, probe_length(policy.model, context)), policy.model.get_output_embeddings().weight.shape[0]
+    length, vocabulary = (
+        max(3, probe_length(policy.model, context)),
+        policy.model.get_output_embeddings().weight.shape[0],
+    )
     ids = np.random.default_rng(0).integers(vocabulary, size=(3, length), dtype=np.int32)
     tail = min(6, length - 1)
     ids[1, :-tail] = ids[0, :-tail]

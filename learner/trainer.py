@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from afresh.core.config import LearnerConfig, ModelConfig
-from afresh.core.footprint import activation_bytes
+from afresh.core.footprint import checkpointing_pays
 from afresh.core.models import add_adapter, compute_dtype, load_model
-from afresh.core.records import Group, floats, ints
+from afresh.core.records import Group, Update, floats, ints
 from afresh.learner import loss
 from afresh.learner.advantages import anchored
 from afresh.learner.packing import Row, share_of
@@ -21,13 +21,6 @@ from afresh.learner.policy import Policy, choose_layout
 from afresh.learner.sharding import Ranks, whole
 
 _SUMS = ("loss", "entropy", "clip_share", "ratio", "kl", "disagreement", "current_tokens")
-
-
-@dataclass(frozen=True)
-class Update:
-    applied: bool  # False: the gradient was not finite, and nothing has changed
-    advantages: list[list[float]]
-    metrics: dict[str, float]
 
 
 @dataclass(frozen=True)
@@ -103,7 +96,9 @@ class Trainer:
 
     def _losses(self, rows: Sequence[Row]) -> tuple[Tensor, Tensor]:
         def per_token(values: Sequence[Any]) -> Tensor:
-            spread = [np.broadcast_to(value, len(row.sampled_logprobs)) for value, row in zip(values, rows, strict=True)]
+            spread = [
+                np.broadcast_to(value, len(row.sampled_logprobs)) for value, row in zip(values, rows, strict=True)
+            ]
             return torch.from_numpy(np.concatenate(spread, dtype=np.float32)).to(self._device)
 
         start = self._start_logprobs(rows) if self.config.kl else None
@@ -128,7 +123,7 @@ class Trainer:
             return self.config.gradient_checkpointing
         cuda = self._device.type == "cuda"
         memory = torch.cuda.get_device_properties(self._device).total_memory if cuda else psutil.virtual_memory().total
-        return bool(activation_bytes(self.policy.model.config, tokens, self.dtype.itemsize) > memory / 4)
+        return checkpointing_pays(self.policy.model.config, tokens, self.dtype.itemsize, memory)
 
 
 def rows_of(group: Group, advantages: Sequence[float], version: int) -> list[Row]:

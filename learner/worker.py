@@ -20,7 +20,8 @@ from afresh.core.weights import Chunk
 from afresh.learner import state
 from afresh.learner.schedule import learning_rate
 from afresh.learner.sharding import Ranks
-from afresh.learner.trainer import Sampled, Trainer, Update
+from afresh.learner.trainer import Sampled, Trainer
+from afresh.core.records import Update
 
 
 class LearnerWorker:
@@ -35,10 +36,17 @@ class LearnerWorker:
     def meeting_point(self) -> tuple[str, int]:
         """Opens the place where the ranks find each other."""
         # Given a socket, the store listens on this node's address alone and not on every interface.
-        listener = socket.create_server((self._node, 0), family=socket.AF_INET6 if ":" in self._node else socket.AF_INET)
+        listener = socket.create_server(
+            (self._node, 0), family=socket.AF_INET6 if ":" in self._node else socket.AF_INET
+        )
         port = listener.getsockname()[1]
         self._meeting = dist.TCPStore(
-            self._node, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach(), use_libuv=False
+            self._node,
+            port,
+            is_master=True,
+            wait_for_workers=False,
+            master_listen_fd=listener.detach(),
+            use_libuv=False,
         )
         return self._node, port
 

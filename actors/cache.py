@@ -1,0 +1,114 @@
+"""The transformers engine's key-value cache, a row for each stream, and the attention that reads it."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface
+
+CACHED = "afresh_cached"
+PREFIX_ROW = 0  # streams take the rows after it
+
+
+class Cache:
+    """For each layer, keys and values as [rows, heads, tokens, width]. They grow as needed."""
+
+    def __init__(self) -> None:
+        self._layers: dict[torch.nn.Module, list[Tensor]] = {}
+
+    def layer(self, module: torch.nn.Module, like: tuple[Tensor, Tensor], rows: int, tokens: int) -> list[Tensor]:
+        stored = self._layers.setdefault(module, [each.new_zeros(0, each.shape[1], 0, each.shape[3]) for each in like])
+        for i, old in enumerate(stored):
+            if old.shape[0] < rows or old.shape[2] < tokens:
+                room = max(old.shape[2], tokens + tokens // 4 + 16) if old.shape[2] < tokens else old.shape[2]
+                stored[i] = old.new_zeros(max(rows, old.shape[0]), old.shape[1], room, old.shape[3])
+                stored[i][: old.shape[0], :, : old.shape[2]] = old
+        return stored
+
+    def move(self, source: int, target: int, tokens: int) -> None:
+        for stored in self._layers.values():
+            for each in stored:
+                each[target, :, :tokens] = each[source, :, :tokens]
+
+
+@dataclass(frozen=True)
+class Copy:
+    source: int
+    targets: slice
+    tokens: int
+
+
+@dataclass(frozen=True)
+class Fill:
+    """`count` tokens of the forward pass, from `offset`, that go into `row` at `start`."""
+
+    row: int
+    start: int
+    offset: int
+    count: int
+
+
+@dataclass
+class Plan:
+    """One forward pass: a token for each running stream, and then prefills, carried out in order."""
+
+    cache: Cache
+    positions: Tensor  # of the running streams' tokens
+    longest: int  # the running streams' greatest length
+    steps: list[Copy | Fill]
+    rows: int
+    tokens: int
+    _masks: dict[Any, Tensor] = field(default_factory=dict)
+
+    def mask(self, fill: Fill | None, window: int | None, dtype: torch.dtype) -> Tensor:
+        if (name := (fill and (fill.start, fill.count), window)) not in self._masks:
+            keys = torch.arange(fill.start + fill.count if fill else self.longest, device=self.positions.device)
+            distance = (keys[fill.start :, None] if fill else self.positions[:, None, None, None]) - keys
+            hidden = (distance < 0) | (distance >= (window or self.tokens))
+            self._masks[name] = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
+        return self._masks[name]
+
+
+def cached_attention(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    *,
+    plan: Plan,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    """transformers' attention interface: [1, heads, tokens, width] in, [1, tokens, heads, width] out."""
+    if options.get("softcap") or options.get("s_aux") is not None:
+        raise ValueError("cached attention has no soft cap and no sinks")
+    window, scale = options.get("sliding_window"), options.get("scaling")
+    keys, values = plan.cache.layer(module, (key, value), plan.rows, plan.tokens)
+    outputs = []
+    if running := len(plan.positions):
+        rows = torch.arange(1, running + 1, device=query.device)
+        keys[rows, :, plan.positions] = key[0, :, :running].transpose(0, 1)
+        values[rows, :, plan.positions] = value[0, :, :running].transpose(0, 1)
+        # The heads that share a key head stand in as its queries, so the cache is read once and never copied.
+        grouped = query[0, :, :running].transpose(0, 1).reshape(running, key.shape[1], -1, query.shape[3])
+        past = (each[1 : running + 1, :, : plan.longest] for each in (keys, values))
+        output = scaled_dot_product_attention(grouped, *past, plan.mask(None, window, query.dtype), scale=scale)
+        outputs.append(output.reshape(running, query.shape[1], -1))
+    for step in plan.steps:
+        if isinstance(step, Copy):
+            for each in (keys, values):
+                each[step.targets, :, : step.tokens] = each[step.source, :, : step.tokens]
+            continue
+        new, end = slice(step.offset, step.offset + step.count), step.start + step.count
+        keys[step.row, :, step.start : end] = key[0, :, new]
+        values[step.row, :, step.start : end] = value[0, :, new]
+        past = (each[step.row, None, :, :end] for each in (keys, values))
+        visible = plan.mask(step, window, query.dtype)
+        output = scaled_dot_product_attention(query[:, :, new], *past, visible, scale=scale, enable_gqa=True)
+        outputs.append(output[0].transpose(0, 1))
+    return torch.cat(outputs)[None], None
+
+
+AttentionInterface.register(CACHED, cached_attention)

@@ -1,0 +1,63 @@
+"""The interface that both engines keep."""
+
+from dataclasses import dataclass
+from importlib.util import find_spec
+from typing import Protocol
+
+from afresh.core.job import Job
+from afresh.core.records import Completion
+from afresh.core.weights import Weights
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_tokens: int
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    stop: tuple[str, ...] = ()
+    stop_ids: frozenset[int] = frozenset()
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: list[int]
+    count: int
+    sampling: Sampling
+    seed: int = 0
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """What an actor was given."""
+
+    gpus: float = 0.0  # under 1, the GPU is shared
+    beside_learner: bool = False
+    threads: int = 1
+
+
+class Engine(Protocol):
+    """A token's log-prob is the model's own at the sampling temperature, whatever else shaped the draw."""
+
+    tokens: int  # sampled so far
+    description: str
+    concurrent_rounds: int
+
+    async def sample(self, request: Request) -> list[Completion]:
+        """Cancelling the call ends the request."""
+
+    async def load(self, weights: Weights) -> None:
+        """Swaps between decode steps. Requests go on, and nothing cached by older weights serves them."""
+
+    async def close(self) -> None: ...
+
+
+async def start_engine(job: Job, hardware: Hardware) -> Engine:
+    name = job.config.rollout.engine
+    if name == "vllm" or (name == "auto" and hardware.gpus and find_spec("vllm")):
+        from afresh.actors.vllm_engine import VllmEngine
+
+        return await VllmEngine.start(job, hardware)
+    from afresh.actors.transformers_engine import TransformersEngine
+
+    return TransformersEngine(job, hardware)

@@ -1,0 +1,181 @@
+"""The rollout actor: keeps its engine full of leased rounds and its weights new."""
+
+import asyncio
+import contextlib
+import os
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+
+from afresh.actors.engine import Engine
+from afresh.actors.rounds import Rounds
+from afresh.buffer.admission import State
+from afresh.buffer.beats import Beat, Leash, send_beat
+from afresh.buffer.leases import Lease, Leases
+from afresh.buffer.moves import is_suspect
+from afresh.buffer.store import UNREACHABLE, Store
+from afresh.core.job import Job
+from afresh.core.weights import Weights
+
+POLL_SECONDS = 0.02
+BEAT_SECONDS = 0.25
+BACKLOG = 4  # rounds in flight, for each that the engine holds, before a slow verifier stops the leasing
+
+Fetch = Callable[[int, int], Awaitable[Weights | None]]
+
+
+@dataclass
+class Flight:
+    lease: Lease
+    sampling: bool = True
+
+
+class RolloutActor:
+    def __init__(self, job: Job, name: str, node: str, engine: Engine, rounds: Rounds, fetch: Fetch) -> None:
+        config = job.config
+        self._name, self._node, self._engine, self._rounds, self._fetch = name, node, engine, rounds, fetch
+        self._store = Store(job.redis_url, job.run_id)
+        self._leases = Leases(self._store, config.buffer, config.learner.groups_per_step, config.run.seed, name)
+        self._leash = Leash(config.buffer.lease_seconds)
+        self._flights: dict[asyncio.Task[None], Flight] = {}
+        self._wake = asyncio.Event()
+        self._update: asyncio.Task[None] | None = None
+        self._generation = 0
+        self._version: int | None = None  # None until it has this generation's weights
+        self._leaving = self._refused = False
+        self._handed_in = self._tokens = 0
+        self._idle_seconds = self._refused_seconds = self._sync_seconds = 0.0
+        self._ticked = self._beaten = self._progressed = time.monotonic()
+
+    def leave(self) -> None:
+        """`run` returns once the rounds in flight are handed in."""
+        self._leaving = True
+
+    async def run(self) -> None:
+        try:
+            while self._flights or not self._leaving:
+                self._wake.clear()
+                self._reap()
+                try:
+                    self._tick(self._store.state())
+                except UNREACHABLE:
+                    self._leash.check(supervised=False)
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(self._wake.wait(), POLL_SECONDS)
+        finally:
+            for task in (*self._flights, *filter(None, [self._update])):
+                task.cancel()
+
+    def _tick(self, state: State) -> None:
+        self._leash.check(state.supervised)
+        self._count_idle_time()
+        if state.generation > self._generation:
+            self._generation, self._version = state.generation, None
+            for task in self._flights:
+                task.cancel()
+        if state.generation == self._generation > 0 and not self._leaving:
+            wanted = state.version if state.pinned is None else state.pinned
+            self._follow(wanted)
+            self._lease(state, wanted)
+        if time.monotonic() - self._beaten >= BEAT_SECONDS:
+            self._beat()
+
+    def _follow(self, wanted: int) -> None:
+        if self._update or wanted == self._version:
+            return
+        sampling = [flight.lease for flight in self._flights.values() if flight.sampling]
+        # An evaluation round pins its version, and no lease may be served by weights older than its own.
+        if not any(lease.chain.evaluation or lease.version > wanted for lease in sampling):
+            if self._version is not None and wanted < self._version:
+                self._version = None  # nothing is leased on the way back
+            self._update = self._spawn(self._take_weights(self._generation, wanted))
+
+    async def _take_weights(self, generation: int, version: int) -> None:
+        started = time.monotonic()
+        if (weights := await self._fetch(generation, version)) is None:
+            await asyncio.sleep(POLL_SECONDS)  # they have been replaced, or are not published yet
+            return
+        await self._engine.load(weights)
+        if generation == self._generation:
+            self._version = version
+        self._sync_seconds = time.monotonic() - started
+
+    def _lease(self, state: State, wanted: int) -> None:
+        self._refused = False
+        evaluating = state.pinned is not None
+        if (
+            self._version is None
+            or wanted < self._version
+            or (evaluating and (self._update or wanted != self._version))
+        ):
+            return
+        if any(is_suspect(flight.lease.chain) for flight in self._flights.values()):
+            return
+        capacity = self._engine.concurrent_rounds
+        room = min(capacity - self._sampling(), BACKLOG * capacity - len(self._flights))
+        leases = self._leases.lease(state, self._version, room, idle=not self._flights)
+        self._refused = len(leases) < room
+        for lease in leases:
+            flight = Flight(lease)
+            self._flights[self._spawn(self._play(flight))] = flight
+
+    async def _play(self, flight: Flight) -> None:
+        sampled = await self._rounds.sample(flight.lease.chain)
+        flight.sampling = False
+        self._wake.set()
+        completions, rollouts = await self._rounds.score(flight.lease.chain, sampled)
+        while True:
+            try:
+                self._handed_in += self._leases.submit(flight.lease, completions, rollouts) is not None
+                return
+            except UNREACHABLE:
+                await asyncio.sleep(BEAT_SECONDS)
+
+    def _beat(self) -> None:
+        now = self._beaten = time.monotonic()
+        # Checks have hard time-outs, so only the engine and a weight update can hang.
+        if self._engine.tokens != self._tokens or not (self._sampling() or self._update):
+            self._progressed, self._tokens = now, self._engine.tokens
+            lost = self._leases.extend([flight.lease for flight in self._flights.values()])
+            for task, flight in self._flights.items():
+                if flight.lease.chain.id in lost:
+                    task.cancel()
+        beat = Beat(
+            pid=os.getpid(),
+            node=self._node,
+            stage="loading weights" if self._update else "sampling" if self._sampling() else "waiting",
+            version=self._version,
+            rounds=self._handed_in,
+            in_flight=len(self._flights),
+            capacity=self._engine.concurrent_rounds,
+            tokens=self._tokens,
+            idle_seconds=self._idle_seconds,
+            refused_seconds=self._refused_seconds,
+            sync_seconds=self._sync_seconds,
+        )
+        send_beat(self._store, self._name, beat, silent_for=now - self._progressed)
+
+    def _count_idle_time(self) -> None:
+        now = time.monotonic()
+        idle = (now - self._ticked) * max(0.0, 1 - self._sampling() / self._engine.concurrent_rounds)
+        self._idle_seconds += idle
+        self._refused_seconds += idle * self._refused
+        self._ticked = now
+
+    def _reap(self) -> None:
+        """Raises what a finished task raised."""
+        if self._update and self._update.done():
+            update, self._update, self._progressed = self._update, None, time.monotonic()
+            update.result()
+        for task in [task for task in self._flights if task.done()]:
+            del self._flights[task]
+            if not task.cancelled():
+                task.result()
+
+    def _sampling(self) -> int:
+        return sum(flight.sampling for flight in self._flights.values())
+
+    def _spawn(self, work: Awaitable[None]) -> asyncio.Task[None]:
+        task = asyncio.ensure_future(work)
+        task.add_done_callback(lambda _: self._wake.set())
+        return task

@@ -1,0 +1,79 @@
+"""The environment and the engine arguments that vLLM is started with."""
+
+import dataclasses
+import difflib
+import os
+from typing import Any
+
+import torch
+from transformers import AutoConfig
+
+from afresh.actors.engine import Hardware
+from afresh.core.errors import ConfigError
+from afresh.core.footprint import split_gpu
+from afresh.core.job import Job
+from afresh.core.models import compute_dtype, pick_device
+from afresh.core.prompts import load_pretrained
+
+_LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # those that vLLM has kernels for
+
+
+def prepare_environment(hardware: Hardware) -> None:
+    """Before vLLM is imported. An engine lives on one node, so all its sockets can be on loopback."""
+    os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1", VLLM_WORKER_MULTIPROC_METHOD="spawn")
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    if not hardware.gpus:
+        os.environ["OMP_NUM_THREADS"] = str(hardware.threads)
+        for name, value in {"VLLM_TARGET_DEVICE": "cpu", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}.items():
+            os.environ.setdefault(name, value)
+
+
+def concurrent_rounds(job: Job, hardware: Hardware) -> int:
+    return job.config.rollout.concurrent_rounds or max(1, (256 if hardware.gpus else 32) // job.config.buffer.samples)
+
+
+def engine_settings(job: Job, hardware: Hardware, arguments_class: Any) -> dict[str, Any]:
+    model, rollout = job.config.model, job.config.rollout
+    try:
+        rollout.check_for_vllm()
+    except ValueError as error:
+        raise ConfigError(f"rollout: {error}.") from None
+    _check_names(rollout.vllm, [field.name for field in dataclasses.fields(arguments_class)])
+    settings = {
+        "model": model.name,
+        "trust_remote_code": model.trust_remote_code,
+        "dtype": str(compute_dtype(model, pick_device(hardware.gpus > 0))).removeprefix("torch."),
+        "max_model_len": job.context,
+        "max_num_seqs": concurrent_rounds(job, hardware) * job.config.buffer.samples,
+        "tensor_parallel_size": max(1, int(hardware.gpus)),
+        "generation_config": "vllm",  # not the model's sampling defaults
+        # Raw log-probs ignore the temperature. Processed ones include it, but top-k and top-p too.
+        "logprobs_mode": "raw_logprobs" if rollout.temperature == 1 else "processed_logprobs",
+        "worker_extension_cls": "afresh.actors.vllm_worker.Extension",
+        "weight_transfer_config": {"backend": "afresh"},
+        "disable_log_stats": True,
+    }
+    if hardware.gpus > 1:
+        settings["distributed_executor_backend"] = "mp"
+    if model.lora_rank:
+        rank = next((rank for rank in _LORA_RANKS if rank >= model.lora_rank), model.lora_rank)
+        settings |= {"enable_lora": True, "max_loras": 1, "max_lora_rank": rank}
+    return settings | _memory(job, hardware) | rollout.vllm
+
+
+def _memory(job: Job, hardware: Hardware) -> dict[str, Any]:
+    if not hardware.gpus:
+        return {"enforce_eager": True, "kv_cache_memory_bytes": 1 << 30}
+    if not hardware.beside_learner:
+        return {"gpu_memory_utilization": 0.9 * min(1.0, hardware.gpus)}
+    total = torch.cuda.get_device_properties(0).total_memory
+    split = split_gpu(job.config, load_pretrained(AutoConfig, job.config.model), job.context, total)
+    # A cache of a stated size, since vLLM's own measurement would see the learner's allocations.
+    sized = {} if "gpu_memory_utilization" in job.config.rollout.vllm else {"kv_cache_memory_bytes": split.cache}
+    return {"gpu_memory_utilization": split.engine / total, **sized}
+
+
+def _check_names(settings: dict[str, Any], valid: list[str]) -> None:
+    for name in settings.keys() - valid:
+        nearest = difflib.get_close_matches(name, valid, 1, cutoff=0)[0]
+        raise ConfigError(f"Unknown setting rollout.vllm.{name}. Did you mean rollout.vllm.{nearest}?")

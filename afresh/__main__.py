@@ -1,0 +1,3 @@
+from afresh.cli import main
+
+main()

@@ -1,0 +1,41 @@
+"""`afresh export`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from afresh.core.errors import AfreshError
+
+
+def export(
+    run: Annotated[Path, typer.Argument(help="A run folder.")],
+    step: Annotated[str, typer.Option(help="best, last, or a step that has a checkpoint.")] = "last",
+    adapter: Annotated[bool, typer.Option("--adapter", help="The LoRA adapter alone, for peft.")] = False,
+    out: Annotated[Path | None, typer.Option(help="A new folder. Default: RUN/exports/step-N.")] = None,
+) -> None:
+    """Write a checkpoint as a model that from_pretrained loads."""
+    from afresh.core.checkpoints import Checkpoints
+    from afresh.core.config import load_config
+    from afresh.core.run_folder import RunFolder
+    from afresh.monitor.evaluation import best_step, read_evaluations
+
+    folder = RunFolder.existing(run)
+    kept = {str(each.version): each for each in Checkpoints(folder.checkpoints).all()}
+    if step == "best":
+        best = best_step({each.step: each.pass_at_1() for each in read_evaluations(folder)})
+        if best is None:
+            raise AfreshError("The run has no evaluation, so no step is best. Give a step, or `last`.")
+        step = str(best)
+    elif step == "last" and kept:
+        step = list(kept)[-1]
+    if step not in kept:
+        raise AfreshError(f"No checkpoint of step {step}. The run has: {', '.join(kept) or 'none'}.")
+    if out and out.exists() and not (out.is_dir() and not any(out.iterdir())):
+        raise AfreshError(f"{out} exists already. Name a new folder.")
+    target = (out or folder.path / "exports" / f"step-{step}{'-adapter' * adapter}").absolute()
+
+    from afresh.supervisor.export import export_model
+
+    export_model(load_config(folder.config).model, kept[step], target, adapter)
+    print(f"Wrote step {step} to {target}.")

@@ -1,0 +1,51 @@
+"""A run as the commands reach it: by its folder, or from any machine by its id and its Redis."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from afresh.core.errors import AfreshError
+
+Run = Annotated[str, typer.Argument(help="A run folder, or a run id with --redis.")]
+RedisUrl = Annotated[str | None, typer.Option("--redis", help="The run's Redis URL. Default: AFRESH_REDIS_URL.")]
+
+
+class Target:
+    def __init__(self, run: str, url: str | None = None) -> None:
+        from afresh.buffer.store import Store
+        from afresh.core.run_folder import RunFolder
+
+        self._run = run
+        self._url = url or (None if Path(run).is_dir() else os.environ.get("AFRESH_REDIS_URL"))
+        try:
+            self._place = Store(self._url, run) if self._url else RunFolder.existing(run)
+        except ValueError as error:
+            raise AfreshError(f"Not a Redis URL: {error}") from None
+
+    def status(self) -> dict[str, Any]:
+        import redis
+
+        from afresh.core.run_folder import RunFolder
+        from afresh.monitor.status import status_from_folder, status_from_redis
+
+        if isinstance(self._place, RunFolder):
+            return status_from_folder(self._place)
+        try:
+            return status_from_redis(self._place, self._run)
+        except redis.RedisError as error:
+            raise AfreshError(f"Cannot use the Redis at {self._url}: {error}") from None
+
+    def ask(self, **request: Any) -> None:
+        import json
+
+        from afresh.core.run_folder import RunFolder
+        from afresh.monitor.status import ENDED
+
+        if (state := self.status()["state"]) in ENDED:
+            raise AfreshError(f"The run {self._run} is not running: it is {state}.")
+        if isinstance(self._place, RunFolder):
+            self._place.ask(request)
+        else:
+            self._place.redis.rpush(self._place.keys.requests, json.dumps(request))

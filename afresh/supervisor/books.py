@@ -1,0 +1,59 @@
+"""Turns the reports of rounds and steps into the run's logs."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from afresh.core.chains import Chain, Outcome, Round
+from afresh.core.records import Group, Update
+from afresh.monitor.tally import DrySpell, Tally, batch_figures, group_line
+from afresh.supervisor.clock import Clock
+from afresh.supervisor.evaluator import Evaluator
+from afresh.supervisor.logs import Logs
+
+_TIMED = {
+    "lacking": "idle_seconds",
+    "held": "held_seconds",
+    "training": "step_seconds",
+    "publishing": "publish_seconds",
+}
+
+
+class Books:
+    def __init__(self, logs: Logs, evaluator: Evaluator, clock: Clock, stall_rounds: int) -> None:
+        self._logs, self._evaluator, self._clock, self._stall_rounds = logs, evaluator, clock, stall_rounds
+        self.last: dict[str, Any] = {}
+        self.reset()
+
+    def reset(self) -> None:
+        self._tally, self.dry_spell, self._spent = Tally(), DrySpell(self._stall_rounds), self._clock.spent()
+
+    def add_rounds(self, rounds: Sequence[Round]) -> None:
+        training = [round for round in rounds if not round.evaluation]
+        for round in training:
+            self._tally.add(round)
+            self.dry_spell.add(round)
+            if round.outcome is Outcome.FAILED:
+                self._logs.note(f"The chain of {round.problem} failed: three rounds in a row could not be scored.")
+        if training:
+            self._logs.write_rounds(training)
+        for round in rounds:
+            if round.evaluation:
+                self._evaluator.take(round)
+
+    def add_step(
+        self, version: int, chains: Sequence[Chain], groups: Sequence[Group], update: Update, totals: dict[str, Any]
+    ) -> None:
+        """For the step from `version`."""
+        spent = self._clock.spent()
+        self.last = {
+            "step": version + 1,
+            "seconds": self._clock.seconds,
+            **totals,
+            **self._tally.figures(),
+            **batch_figures(chains, version),
+            **update.metrics,
+            **{name: spent.get(stage, 0.0) - self._spent.get(stage, 0.0) for stage, name in _TIMED.items()},
+        }
+        lines = [group_line(*each, version) for each in zip(groups, update.advantages, strict=True)]
+        self._logs.write_step(self.last, lines)
+        self._tally, self._spent = Tally(), spent

@@ -1,0 +1,66 @@
+"""Evaluations on the rollout actors, one version at a time."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+from afresh.buffer.control import Control
+from afresh.core.chains import Evaluation, Round
+from afresh.core.config import EvalConfig
+from afresh.core.records import Prompt
+from afresh.core.run_folder import RunFolder
+from afresh.monitor.evaluation import Evaluated, Result, evaluation_path, read_evaluations, write_evaluation
+
+
+class Evaluator:
+    def __init__(
+        self, config: EvalConfig, sets: Mapping[str, Sequence[Prompt]], folder: RunFolder, note: Callable[[str], None]
+    ) -> None:
+        self._config, self._sets, self._folder, self._note = config, sets, folder, note
+        self.passes = {each.step: each.pass_at_1() for each in read_evaluations(folder)}
+        self._open: Evaluated | None = None
+
+    @property
+    def pinned(self) -> int | None:
+        """The version that is being evaluated."""
+        return self._open.step if self._open else None
+
+    def is_due(self, version: int, last: bool = False) -> bool:
+        every = self._config.every
+        if not self._sets or every == 0 or version in self.passes or version == self.pinned:
+            return False
+        return last or version == 0 or (every is not None and version % every == 0)
+
+    def open(self, control: Control, version: int, seconds: float, tokens: int) -> None:
+        self._open = Evaluated(step=version, seconds=seconds, tokens=tokens, sets={name: [] for name in self._sets})
+        control.open_evaluation(
+            [
+                (Evaluation(name, version, self._config.samples), each)
+                for name in self._sets
+                for each in self._sets[name]
+            ]
+        )
+
+    def take(self, round: Round) -> None:
+        verdicts = [each.verdict for each in round.rollouts if each.verdict.error is None]
+        assert round.evaluation
+        self.add(
+            round.evaluation,
+            Result(round.problem, [each.score for each in verdicts], [each.answer for each in verdicts]),
+        )
+
+    def add(self, evaluation: Evaluation, result: Result) -> None:
+        if not self._open or evaluation.version != self._open.step:
+            return
+        self._open.sets[evaluation.name].append(result)
+        if all(len(self._open.sets[name]) == len(prompts) for name, prompts in self._sets.items()):
+            done, self._open = self._open, None
+            write_evaluation(self._folder, done)
+            self.passes[done.step] = done.pass_at_1()
+            rates = ", ".join(f"{rate:.3f} on {name}" for name, rate in self.passes[done.step].items())
+            self._note(f"Held-out pass@1 at step {done.step}: {rates or 'nothing could be scored'}.")
+
+    def cut(self, version: int) -> None:
+        """Forgets what lies past a checkpoint."""
+        self._open = None
+        for step in [step for step in self.passes if step > version]:
+            evaluation_path(self._folder, step).unlink(missing_ok=True)
+            del self.passes[step]

@@ -1,0 +1,55 @@
+"""What a failure means: its one line, and whether the run goes on."""
+
+import ray
+
+from afresh.core.errors import AfreshError
+
+_MAX_DELAY = 60.0
+
+
+class WorkerFailed(AfreshError):
+    """Ends the run. `details` go to the run's log, not to the terminal."""
+
+    def __init__(self, message: str, details: str = "") -> None:
+        super().__init__(message)
+        self.details = details
+
+
+class Restarts:
+    """Counts failures in a row, and spaces the restarts out."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit, self.count = limit, 0
+
+    def progressed(self) -> None:
+        self.count = 0
+
+    def failed(self, reason: str, details: str = "") -> float:
+        """The seconds to wait before the restart."""
+        self.count += 1
+        if self.count > self._limit:
+            raise WorkerFailed(
+                f"{reason} That makes {self.count} failures in a row, over cluster.max_restarts = {self._limit}.",
+                details,
+            )
+        return min(_MAX_DELAY, 2.0 ** (self.count - 1) - 1)
+
+
+def cause_of(error: BaseException) -> BaseException:
+    return error.cause if isinstance(error, ray.exceptions.RayTaskError) and error.cause else error
+
+
+def summary(error: BaseException) -> str:
+    """A sentence that follows the worker's name."""
+    cause = cause_of(error)
+    if isinstance(cause, ray.exceptions.OutOfMemoryError) or "running low on memory" in str(cause):
+        return "was killed because its node ran out of memory."
+    if isinstance(cause, ray.exceptions.RayActorError):
+        return "died."
+    if isinstance(cause, AfreshError):
+        return f"failed: {cause}"
+    return f"failed: {type(cause).__name__}: {' '.join(str(cause).split())[:500].rstrip('.')}."
+
+
+def details(error: BaseException) -> str:
+    return error.traceback_str if isinstance(error, ray.exceptions.RayTaskError) else str(error)

@@ -1,0 +1,43 @@
+"""The problems and the epoch cursor."""
+
+from collections.abc import Collection, Sequence
+from functools import lru_cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+from afresh.buffer.control import Control
+from afresh.core.records import Prompt
+
+
+class Feeder:
+    """Each place in the data opens one chain. Epochs overlap, so a small data set still fills a batch."""
+
+    def __init__(self, prompts: Sequence[Prompt], seed: int, epochs: int | None) -> None:
+        self._prompts, self._seed = prompts, seed
+        self._end = None if epochs is None else epochs * len(prompts)
+        self.position = 0
+
+    @property
+    def exhausted(self) -> bool:
+        return self._end is not None and self.position >= self._end
+
+    def epoch(self, unstarted: int = 0) -> float:
+        return max(0, self.position - unstarted) / len(self._prompts)
+
+    def feed(self, control: Control, count: int, set_aside: Collection[str]) -> None:
+        end = self.position + count if self._end is None else min(self.position + count, self._end)
+        if end > self.position:
+            prompts = [(place, self._at(place)) for place in range(self.position, end)]
+            control.open_chains([(place, each) for place, each in prompts if each.problem.id not in set_aside], end)
+            self.position = end
+
+    def _at(self, place: int) -> Prompt:
+        epoch, index = divmod(place, len(self._prompts))
+        return self._prompts[_order(self._seed, epoch, len(self._prompts))[index]]
+
+
+@lru_cache(maxsize=2)
+def _order(seed: int, epoch: int, size: int) -> NDArray[np.int64]:
+    # numpy keeps this generator's stream the same in every release, as a resumed run needs.
+    return np.random.RandomState([seed, epoch]).permutation(size)

@@ -1,0 +1,51 @@
+"""The supervisor's parts, put together."""
+
+from collections.abc import Callable
+
+from afresh.buffer.batches import Batches
+from afresh.buffer.store import Store
+from afresh.core.job import Job
+from afresh.core.run_folder import RunFolder, RunRecord
+from afresh.supervisor.books import Books
+from afresh.supervisor.clock import Clock
+from afresh.supervisor.evaluator import Evaluator
+from afresh.supervisor.feeder import Feeder
+from afresh.supervisor.fleet import Fleet
+from afresh.supervisor.learners import Learners
+from afresh.supervisor.logs import Logs
+from afresh.supervisor.placement import Placement
+from afresh.supervisor.plan import Plan
+from afresh.supervisor.publisher import Publisher
+from afresh.supervisor.saver import Saver
+
+
+class Parts:
+    def __init__(
+        self, plan: Plan, redis_url: str, local: bool, tick: Callable[[], None], learner_progress: Callable[[], object]
+    ) -> None:
+        config = plan.config
+        self.plan, self.folder = plan, RunFolder(config.run.dir)
+        self.record = self.folder.read_record()
+        job = Job(config, self.record.id, redis_url, plan.context, plan.stop_ids, plan.common_prefix)
+        self.store = Store(redis_url, job.run_id)
+        self.batches = Batches(self.store, config.buffer, config.learner.groups_per_step)
+        self.logs = Logs(self.folder, config.run.rollout_log_megabytes << 20)
+        self.clock = Clock()
+        self.feeder = Feeder(plan.data.train, config.run.seed, config.learner.last_epoch)
+        self.evaluator = Evaluator(config.eval, plan.data.eval, self.folder, self.logs.note)
+        stall_rounds = config.buffer.stall_rounds or min(2000, max(200, 10 * len(plan.data.train)))
+        self.books = Books(self.logs, self.evaluator, self.clock, stall_rounds)
+        self.placement = Placement(config, local)
+        self.learners = Learners(job, self.placement, tick, learner_progress, self.logs.note)
+        self.publisher = Publisher()
+        self.fleet = Fleet(job, self.placement, self.publisher.shelf, self.logs.note)
+        self.saver = Saver(config.run, self.folder, self.learners, self.logs)
+
+    def update_record(self, record: RunRecord) -> None:
+        self.folder.write_record(record)
+        self.record = record
+
+    def close(self) -> None:
+        self.fleet.close()
+        self.learners.close()
+        self.publisher.close()

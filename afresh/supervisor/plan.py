@@ -1,0 +1,68 @@
+"""Everything that a run needs, read and checked where the command runs, before any model loads."""
+
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+
+from afresh.core.config import Config
+from afresh.core.errors import ConfigError
+from afresh.core.models import lora_alpha
+from afresh.core.problems import Dataset, load_dataset
+from afresh.core.prompts import end_token_ids, load_tokenizer, model_context
+from afresh.core.records import ints
+from afresh.core.run_folder import Identity
+from afresh.verifiers.prepare import prepare
+
+_SAMPLED_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class Plan:
+    config: Config
+    data: Dataset
+    identity: Identity
+    context: int
+    stop_ids: frozenset[int]
+    common_prefix: tuple[int, ...]
+
+
+def make_plan(config: Config) -> Plan:
+    tokenizer, limit, max_tokens = load_tokenizer(config.model), model_context(config.model), config.rollout.max_tokens
+    if limit and max_tokens >= limit:
+        raise ConfigError(
+            f"rollout.max_tokens = {max_tokens} leaves no room for a prompt in the model's {limit} tokens."
+        )
+    own_function = ":" in str(config.verifier.name)
+    data = load_dataset(
+        config.data, tokenizer, limit and limit - max_tokens, config.run.seed, needs_answer=not own_function
+    )
+    prompts = [*data.train, *(prompt for each in data.eval.values() for prompt in each)]
+    verifier = prepare(config.verifier, {prompt.problem.verifier for prompt in prompts})
+    first, last = min(each.ids for each in data.train), max(each.ids for each in data.train)
+    common = next((i for i, (a, b) in enumerate(zip(first, last, strict=False)) if a != b), len(first)) // 4
+    model = config.model
+    return Plan(
+        config=config.model_copy(update={"verifier": verifier}),
+        data=data,
+        identity=Identity(
+            _fingerprint(model.name), model.name, data.fingerprint, config.run.seed, model.lora_rank, lora_alpha(model)
+        ),
+        context=max(len(prompt.ids) for prompt in prompts) // 4 + max_tokens,
+        stop_ids=frozenset({*end_token_ids(model, tokenizer), *config.rollout.stop_token_ids}),
+        common_prefix=tuple(ints(first)[:common].tolist()),
+    )
+
+
+def _fingerprint(model: str) -> str:
+    """A hub id as it is. A folder by the size, start, middle and end of its weights, wherever it lies."""
+    if not Path(model).is_dir():
+        return model
+    digest = hashlib.sha256()
+    for path in sorted([*Path(model).glob("*.safetensors"), *Path(model).glob("pytorch_model*.bin")]):
+        size = path.stat().st_size
+        digest.update(str(size).encode())
+        with path.open("rb") as file:
+            for place in (0, size // 2, max(0, size - _SAMPLED_BYTES)):
+                file.seek(place)
+                digest.update(file.read(_SAMPLED_BYTES))
+    return digest.hexdigest()

@@ -1,0 +1,30 @@
+"""Owns the published weights: the newest, and those that an evaluation is pinned to."""
+
+import contextlib
+from typing import Any
+
+import ray
+
+from afresh.supervisor.placement import on_this_node
+from afresh.supervisor.shells import Shelf
+
+
+class Publisher:
+    def __init__(self) -> None:
+        self.shelf = ray.remote(Shelf).options(**on_this_node(), max_restarts=-1, max_task_retries=-1).remote()
+        self._chunks: dict[tuple[int, int], list[Any]] = {}
+
+    def publish(self, generation: int, version: int, chunks: list[Any], keep: int | None) -> None:
+        """Drops all other weights but those of version `keep`."""
+        kept = {name: each for name, each in self._chunks.items() if name == (generation, keep)}
+        self._chunks = {**kept, (generation, version): chunks}
+        self.restock()
+
+    def restock(self) -> None:
+        """A shelf that Ray has restarted is empty."""
+        with contextlib.suppress(ray.exceptions.RayActorError):
+            self.shelf.stock.remote(self._chunks)
+
+    def close(self) -> None:
+        ray.kill(self.shelf)
+        self._chunks = {}

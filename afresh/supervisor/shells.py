@@ -1,0 +1,125 @@
+"""Ray's actors: thin shells around plain classes. Each imports its part in its own process."""
+
+import asyncio
+import itertools
+import os
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import ray
+
+from afresh.core.config import VerifierConfig
+from afresh.core.job import Job
+from afresh.core.records import Problem, Verdict
+
+if TYPE_CHECKING:
+    from afresh.actors.engine import Hardware
+    from afresh.core.weights import Weights
+
+
+class Shelf:
+    """Tells actors where published weights are in the object store. The supervisor owns them."""
+
+    def __init__(self) -> None:
+        self._chunks: dict[tuple[int, int], list[Any]] = {}
+
+    def stock(self, chunks: dict[tuple[int, int], list[Any]]) -> None:
+        self._chunks = chunks
+
+    def find(self, generation: int, version: int) -> list[Any] | None:
+        return self._chunks.get((generation, version))
+
+
+class RolloutShell:
+    async def where(self) -> str:
+        """Its node's id. An answer shows that Ray has found it a place."""
+        return str(ray.get_runtime_context().get_node_id())
+
+    async def start(self, job: Job, name: str, hardware: "Hardware", shelf: Any, verifiers: Sequence[Any]) -> str:
+        from afresh.actors.engine import start_engine
+        from afresh.actors.rollout import RolloutActor
+        from afresh.actors.rounds import Rounds
+        from afresh.core.prompts import Detokenizer, load_tokenizer
+        from afresh.verifiers.pool import VerifierPool
+
+        self._shelf = shelf
+        self._grader: RemoteGrader | VerifierPool = (
+            RemoteGrader(verifiers) if verifiers else VerifierPool(job.config.verifier)
+        )
+        await self._grader.start()
+        self._engine = await start_engine(job, hardware)
+        rounds = Rounds(job, self._engine, self._grader, Detokenizer(load_tokenizer(job.config.model)))
+        self._actor = RolloutActor(job, name, ray.util.get_node_ip_address(), self._engine, rounds, self._fetch)
+        return self._engine.description
+
+    async def run(self) -> None:
+        await self._actor.run()
+        await self._grader.close()
+        await self._engine.close()
+
+    async def leave(self) -> None:
+        self._actor.leave()
+
+    async def _fetch(self, generation: int, version: int) -> "Weights | None":
+        from afresh.core.weights import Weights
+
+        try:
+            references = await self._shelf.find.remote(generation, version)
+            return references and Weights(generation, version, [await each for each in references])
+        except (ray.exceptions.RayActorError, ray.exceptions.ObjectLostError, ray.exceptions.RayTaskError):
+            return None  # the shelf or the learner's node is gone, and the supervisor will publish again
+
+
+class LearnerShell:
+    def __init__(self, job: Job, name: str, rank: int) -> None:
+        self._arguments = (job, name, rank, ray.util.get_node_ip_address())
+
+    def where(self) -> tuple[str, int]:
+        return ray.get_runtime_context().get_node_id(), os.getpid()
+
+    def open(self) -> None:
+        from afresh.learner.worker import LearnerWorker
+
+        self._worker = LearnerWorker(*self._arguments)
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        return getattr(self._worker, method)(*arguments)
+
+
+class VerifierShell:
+    def __init__(self, config: VerifierConfig) -> None:
+        from afresh.verifiers.pool import VerifierPool
+
+        self._pool = VerifierPool(config)
+        self._started: asyncio.Task[None] | None = None
+
+    async def grade_round(self, problem: Problem, texts: list[str]) -> list[Verdict]:
+        self._started = self._started or asyncio.create_task(self._pool.start())
+        await asyncio.shield(self._started)
+        return await self._pool.grade_round(problem, texts)
+
+
+class RemoteGrader:
+    """Sends each round to the verifier actor that has the fewest of this actor's."""
+
+    def __init__(self, verifiers: Sequence[Any]) -> None:
+        self._verifiers, self._load = verifiers, [0] * len(verifiers)
+        self._turn = itertools.count()
+
+    async def start(self) -> None:
+        """Ray starts and restarts the verifier actors."""
+
+    async def close(self) -> None:
+        """They outlive this rollout actor."""
+
+    async def grade_round(self, problem: Problem, texts: list[str]) -> list[Verdict]:
+        turn, count = next(self._turn), len(self._verifiers)
+        chosen = min(range(count), key=lambda i: (self._load[i], (i - turn) % count))
+        self._load[chosen] += 1
+        try:
+            verdicts: list[Verdict] = await self._verifiers[chosen].grade_round.remote(problem, texts)
+        except ray.exceptions.RayTaskError as error:
+            raise error.cause from None
+        finally:
+            self._load[chosen] -= 1
+        return verdicts

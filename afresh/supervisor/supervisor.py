@@ -1,0 +1,232 @@
+"""The run itself: pull, step, publish, commit, checkpoint; and begin again from a checkpoint after a loss."""
+
+import contextlib
+import threading
+import time
+import traceback
+from collections.abc import Callable
+
+import redis
+
+from afresh.buffer.beats import renew_run
+from afresh.buffer.control import Control
+from afresh.buffer.snapshot import take_snapshot
+from afresh.buffer.store import UNREACHABLE, Superseded
+from afresh.core.errors import AfreshError
+from afresh.supervisor.export import export_model
+from afresh.supervisor.failures import Restarts, WorkerFailed
+from afresh.supervisor.learners import LearnerLost
+from afresh.supervisor.parts import Parts
+from afresh.supervisor.plan import Plan
+from afresh.supervisor.recovery import recover
+from afresh.supervisor.reporter import Reporter
+from afresh.supervisor.upkeep import Upkeep
+
+POLL_SECONDS = 0.02
+MAX_BAD_GRADIENTS = 3
+
+
+class StoppedEarly(Exception):
+    """A stop was asked for while there was nothing new to save."""
+
+
+class Supervisor:
+    """The caller holds the run folder's lock."""
+
+    def __init__(self, plan: Plan, redis_url: str, local: bool) -> None:
+        self._config = plan.config
+        self._parts = Parts(plan, redis_url, local, self._tick, lambda: self._upkeep.learner_progress())
+        self._upkeep: Upkeep = Upkeep(self._parts)
+        self._reporter = Reporter(self._parts, self._upkeep)
+        self._restarts = Restarts(plan.config.cluster.max_restarts)
+        self._ended = threading.Event()
+        self._furthest = self._bad_gradients = 0
+
+    def run(self) -> str:
+        """Returns `finished` or `stopped`. Any other end is an AfreshError."""
+        parts, state, message = self._parts, "failed", None
+        threading.Thread(target=self._renew_lease, daemon=True).start()
+        try:
+            state = self._survive()
+            parts.close()
+            if state != "stopped":
+                self._export()
+            if state == "stalled":
+                raise AfreshError(parts.books.dry_spell.explain())
+            return state
+        except BaseException as error:
+            failure = _as_message(error)
+            state, message = state if state == "stalled" else "failed", str(failure) or "Aborted."
+            parts.logs.note("", f"{message}\n{getattr(failure, 'details', '')}")
+            raise failure from error
+        finally:
+            self._ended.set()
+            parts.close()
+            self._reporter.finish(state, message)
+
+    def _survive(self) -> str:
+        parts, upkeep = self._parts, self._upkeep
+        while True:
+            try:
+                control, server = recover(parts, self._tick)
+                upkeep.open(control, server)
+                return self._train(control)
+            except StoppedEarly:
+                return "stopped"
+            except LearnerLost as loss:
+                reason, counts = str(loss), loss.counts
+                parts.learners.kill()
+            except (*UNREACHABLE, Superseded) as loss:
+                reason, counts = f"The buffer was lost ({str(loss).rstrip('.')}).", False
+                if len(parts.learners.names) > 1 or not parts.learners.running:
+                    parts.learners.kill()  # a rank may be left waiting in a collective
+            upkeep.control = None
+            parts.clock.enter("recovering")
+            delay = self._restarts.failed(reason) if counts else 0.0
+            parts.logs.note(f"{reason} Going back to the last checkpoint.")
+            with contextlib.suppress(StoppedEarly):
+                self._wait_while(lambda until=time.monotonic() + delay: time.monotonic() < until)  # type: ignore[misc]
+
+    def _train(self, control: Control) -> str:
+        parts, upkeep = self._parts, self._upkeep
+        checked = time.monotonic()
+        while not (ending := self._ending()):
+            pulled = parts.batches.pull(control.generation, upkeep.state.version, last=parts.feeder.exhausted)
+            if pulled == "pulled":
+                self._step(control, upkeep.state.version)
+            else:
+                parts.clock.enter(pulled)
+                time.sleep(POLL_SECONDS)
+                if time.monotonic() - checked > 1:
+                    parts.learners.check_alive()
+                    checked = time.monotonic()
+            self._tick()
+        return self._end(control, ending)
+
+    def _step(self, control: Control, version: int) -> None:
+        parts, generation = self._parts, control.generation
+        parts.clock.enter("training")
+        chains, groups = parts.batches.training(), parts.batches.groups(generation, version)
+        threads = parts.placement.threads(
+            parts.placement.learner,
+            others=len(parts.learners.names) - 1 + int(__import__("os").environ.get("OTHERS", 1)),
+        )
+        update = parts.learners.step(generation, version, self._reporter.progress(), threads)
+        if not update.applied:
+            self._skip(generation, version)
+            return
+        parts.clock.enter("publishing")
+        chunks = list(parts.learners.export("published"))
+        if evaluate := parts.evaluator.is_due(version + 1):
+            self._finish_evaluation()
+        parts.publisher.publish(generation, version + 1, chunks, keep=parts.evaluator.pinned)
+        if evaluate:  # before the commit, so that no actor has passed this version
+            parts.evaluator.open(control, version + 1, parts.clock.seconds, self._upkeep.counters.get("tokens", 0))
+        parts.batches.commit(generation, version)
+        self._upkeep.read()
+        self._upkeep.take_rounds()
+        parts.books.add_step(version, chains, groups, update, self._reporter.totals())
+        self._bad_gradients = 0
+        if version >= self._furthest:
+            self._furthest = version + 1
+            self._restarts.progressed()
+        if evaluate or parts.saver.is_due(version + 1):
+            self._checkpoint(control)
+
+    def _skip(self, generation: int, version: int) -> None:
+        self._parts.batches.discard(generation, version)
+        self._bad_gradients += 1
+        if self._bad_gradients >= MAX_BAD_GRADIENTS:
+            raise AfreshError(
+                f"The gradient was not finite {MAX_BAD_GRADIENTS} times in a row at step {version + 1}. "
+                'Lower learner.learning_rate, or set model.dtype = "float32".'
+            )
+        self._parts.logs.note(f"The gradient of step {version + 1} is not finite. Its groups are given up.")
+
+    def _ending(self) -> str | None:
+        parts, state = self._parts, self._upkeep.state
+        if self._reporter.progress(epochs=False) >= 1:
+            return "finished"
+        if self._upkeep.stop_requested:
+            return "stopped"
+        if parts.feeder.exhausted:
+            self._upkeep.read()  # the last chains may have just been opened
+            state = self._upkeep.state
+            if not state.waiting + state.leased + state.ready:
+                self._upkeep.take_rounds()
+                return "finished" if state.version else "stalled"
+        lacks_batch = state.ready < self._config.learner.groups_per_step
+        return "stalled" if parts.books.dry_spell.too_long and lacks_batch else None
+
+    def _end(self, control: Control, ending: str) -> str:
+        parts, version = self._parts, self._upkeep.state.version
+        control.set_open(False)
+        deadline = time.monotonic() + self._config.buffer.lease_seconds
+        while not self._checkpoint(control):
+            if time.monotonic() > deadline:
+                raise AfreshError(
+                    f"Cannot write the last checkpoint, of step {version}. The same command resumes from an earlier one."
+                )
+            self._wait_while(lambda until=time.monotonic() + 5: time.monotonic() < until)  # type: ignore[misc]
+        if ending != "stopped":
+            self._finish_evaluation()
+            if parts.evaluator.is_due(version, last=True) and not self._upkeep.stop_requested:
+                parts.evaluator.open(control, version, parts.clock.seconds, self._upkeep.counters.get("tokens", 0))
+                self._finish_evaluation()
+        self._reporter.report()
+        return ending
+
+    def _checkpoint(self, control: Control) -> bool:
+        parts = self._parts
+        parts.clock.enter("checkpointing")
+        self._upkeep.take_rounds()
+        snapshot = take_snapshot(parts.store, control.generation)
+        try:
+            parts.saver.save(snapshot, parts.clock.seconds)
+        except OSError as error:
+            parts.logs.note(
+                f"Cannot write the checkpoint of step {snapshot.version}: {error.strerror}. Free some space."
+            )
+            return False
+        return True
+
+    def _finish_evaluation(self) -> None:
+        self._parts.clock.enter("evaluating")
+        self._wait_while(lambda: self._parts.evaluator.pinned is not None and not self._upkeep.stop_requested)
+
+    def _export(self) -> None:
+        parts = self._parts
+        parts.clock.enter("exporting")
+        self._reporter.report()
+        checkpoint = parts.saver.checkpoints.latest()
+        assert checkpoint
+        export_model(self._config.model, checkpoint, parts.folder.model)
+
+    def _wait_while(self, condition: Callable[[], bool]) -> None:
+        while condition():
+            time.sleep(POLL_SECONDS)
+            self._tick()
+
+    def _tick(self) -> None:
+        if self._upkeep.tick():
+            self._reporter.report()
+        if self._upkeep.stop_requested and not self._upkeep.control:
+            raise StoppedEarly
+
+    def _renew_lease(self) -> None:
+        """In a thread, so that writing a checkpoint does not let it lapse."""
+        while not self._ended.is_set():
+            with contextlib.suppress(redis.RedisError):
+                renew_run(self._parts.store, seconds=10)
+            self._ended.wait(1)
+
+
+def _as_message(error: BaseException) -> BaseException:
+    if isinstance(error, AfreshError) or not isinstance(error, Exception):
+        return error
+    trace = "".join(traceback.format_exception(error))
+    if isinstance(error, OSError | redis.RedisError):
+        return WorkerFailed(
+            f"{'Redis: ' * isinstance(error, redis.RedisError)}{error}. The same command resumes.", trace
+        )
+    return WorkerFailed(f"The supervisor failed: {type(error).__name__}: {error}. See run.log.", trace)

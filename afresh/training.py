@@ -1,0 +1,110 @@
+"""`afresh.train`: from a config to a finished run, on this machine or on a cluster."""
+
+import contextlib
+import os
+import signal
+import sys
+import threading
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import redis
+
+from afresh.buffer.store import Store
+from afresh.core.config import Config, load_config
+from afresh.core.errors import AfreshError, ConfigError
+from afresh.core.run_folder import RunFolder
+from afresh.core.secrets import redact
+from afresh.core.text import printable
+from afresh.monitor.status import status_from_folder
+from afresh.monitor.terminal import Display
+from afresh.services.connection import cluster_address, connected
+from afresh.services.local import LocalServices
+
+if TYPE_CHECKING:
+    from afresh.supervisor.plan import Plan
+
+
+@dataclass(frozen=True)
+class Result:
+    """How a run ended."""
+
+    state: str  # "finished", or "stopped" on request
+    step: int
+    dir: Path
+    pass_at_1: dict[int, dict[str, float]]  # by step, then by held-out set
+
+
+def train(config: Config | Mapping[str, Any] | str | os.PathLike[str]) -> Result:
+    """Trains, or resumes the run in `run.dir`. `config` is a TOML file or the same as nested dicts.
+
+    Raises AfreshError for a bad config, bad data, a run with no signal left, or workers that keep failing.
+    """
+    config = config.located(Path.cwd()) if isinstance(config, Config) else load_config(config)
+    folder, address = RunFolder(config.run.dir), cluster_address(config.cluster)
+    url = config.buffer.url.get_secret_value() if config.buffer.url else os.environ.get("AFRESH_REDIS_URL")
+    if address and not url:
+        raise ConfigError("A run on a cluster needs buffer.url or AFRESH_REDIS_URL: a Redis that every node reaches.")
+    if url:
+        _check_redis(url)
+    with contextlib.ExitStack() as stack:
+        lock = stack.enter_context(contextlib.ExitStack())
+        lock.enter_context(folder.locked())
+        services = None if address else stack.enter_context(LocalServices(ray=True, redis=not url))
+        plan = _open(config, folder)
+        stack.enter_context(connected(services.ray_address() if services else str(address), local=bool(services)))
+        stack.enter_context(Display(folder))
+        stack.enter_context(_stop_on_signals(folder))
+        if services:
+            from afresh.supervisor.supervisor import Supervisor
+
+            Supervisor(plan, url or services.redis_url(), local=True).run()
+        else:
+            from afresh.supervisor.detached import run_detached
+
+            run_detached(plan, str(url), hand_over=lock.close)
+    status = status_from_folder(folder)
+    passes = {int(step): rates for step, rates in status["evaluations"].items()}
+    return Result(status["state"], status["step"], folder.path, passes)
+
+
+def _open(config: Config, folder: RunFolder) -> "Plan":
+    from afresh.supervisor.opening import open_run
+    from afresh.supervisor.plan import make_plan
+
+    plan = make_plan(config)
+    record = open_run(plan, folder)
+    for note in (*plan.data.notes, f"Run {record.id} is in {folder.path}."):
+        print(printable(note), file=sys.stderr)
+    return plan
+
+
+def _check_redis(url: str) -> None:
+    try:
+        Store(url, "check").check_server()
+    except (redis.RedisError, ValueError, TypeError) as error:
+        raise AfreshError(f"Cannot use the Redis at {redact(url)}: {error}") from None
+
+
+@contextlib.contextmanager
+def _stop_on_signals(folder: RunFolder) -> Iterator[None]:
+    """The first Ctrl-C or SIGTERM asks for a checkpoint and a stop. A second does not wait."""
+    asked = False
+
+    def handle(number: int, frame: object) -> None:
+        nonlocal asked
+        if asked:
+            raise KeyboardInterrupt
+        asked = True
+        os.write(2, b"\nStopping after this step, with a checkpoint. Press Ctrl-C again not to wait.\n")
+        folder.ask({"stop": True})
+
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    before = {number: signal.signal(number, handle) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler or signal.SIG_DFL)
