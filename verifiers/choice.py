@@ -8,6 +8,7 @@ from afresh.core.errors import DataError
 from afresh.core.records import Problem, Verdict
 from afresh.verifiers import cues
 from afresh.verifiers.notation import narrow, normal
+from afresh.verifiers.quantities import number
 from afresh.verifiers.replies import judged, references, unanswered, visible
 from afresh.verifiers.statements import Answers, Reader, Statement
 
@@ -18,6 +19,7 @@ _LETTER = re.compile(
 )
 _LINK = re.compile(r"[ ,/(]*(?:(?:or|and|maybe|perhaps|possibly|或者?|和)[ ,]*)*", re.I)
 _ALTERNATIVE = re.compile(r"\b(?:or|maybe|perhaps|possibly|also be) (?:option )?\(?([A-Z])(?![\w'])(?! [a-z])")
+_REMARK = re.compile(r"\W*[A-Za-z] ?(?:[=+*/:']|-(?! )| (?!or\b|and\b|because\b)[a-z]{2})")  # "B = 4", "A is too small"
 _PICK = re.compile(
     r"\b(?:choose|pick|select|go with|it is|it's|so|hence|thus|therefore|option|choice)[ ,:*(]+(?-i:([A-Z]))"
     r"[*)]*(?![\w'])(?! (?!is\b|or\b)[a-z])|\b(?-i:([A-Z]))\)? is (?:the )?(?:correct|right|best|answer)",
@@ -42,6 +44,8 @@ def verify(problem: Problem, text: str, config: VerifierConfig) -> Verdict:
 
 
 class ChoiceReader(Reader):
+    filler = cues.FILLER
+
     def __init__(self, options: list[str]) -> None:
         self._options = {letter: _plain(text) for letter, text in zip(ascii_uppercase, options, strict=False)}
 
@@ -70,8 +74,11 @@ class ChoiceReader(Reader):
         lines = [line for line in text.splitlines() if line.strip()] or [""]
         if picked := self._picked(lines[-1]):
             return picked.answers
-        listed = [line for line in (lines[0], *lines[1:][-30:]) if len(line) < 2000 and self.letters(line)]
+        listed = [line for line in (lines[0], *lines[1:][-30:]) if self._starts_with_pick(line)]
         return tuple(listed) if lines[0] in listed or lines[-1] in listed else ()
+
+    def _starts_with_pick(self, line: str) -> bool:
+        return len(line) < 2000 and not _REMARK.match(line) and bool(self.letters(line))
 
     def _picked(self, line: str) -> Statement | None:
         picks = [
@@ -84,5 +91,7 @@ class ChoiceReader(Reader):
         return Statement(0, len(line), (*(pick[1] or pick[2] for pick in picks), *_ALTERNATIVE.findall(line)))
 
 
-def _plain(text: str) -> str:
-    return normal(text).casefold()
+def _plain(text: str) -> object:
+    """Equal for two ways to write one option."""
+    text = normal(text)
+    return parsed.value if (parsed := number(text)) else text.casefold()

@@ -9,9 +9,12 @@ def _cue(pattern: str) -> re.Pattern[str]:
 
 # An answer follows.
 MARKER = _cue(
+    r"(?=[#afcbr答最故])(?:"  # the first letters, which makes the search several times faster
     r"(?P<hash>(?<!#)#{4})(?!#)|^A:|(?:答案|最终结果)\s?(?:应该?|就)?[是为:选]|答:|故选"
-    r"|\b(?:answer|final result|(?:correct|best|right) (?:option|choice))(?: to (?:the|this|your) \w+| here)?[*_]{0,3}"
-    r"(?: ?[:=]| - |,? (?:\w+, )?(?:is|are|was|(?:would|should|must|will|could|might|may) be)\b|(?= {0,3}\n))"
+    r"|\bans(?:wer)?(?= \(?(?-i:[A-Z])\)?\.? *$)"
+    r"|\b(?:answer|ans|final result|(?:correct|best|right) (?:option|choice))(?: to (?:the|this|your) \w+| here)?"
+    r"[*_]{0,3}(?: ?[:=]| - |(?= {0,3}\n)"
+    r"|,? (?:\w+, )?(?:is|are|was|(?:would|should|must|will|could|might|may) be)\b))"
 )
 FILLER = _cue(
     r"(?:[\s:*_,]|(?<=\n)[-•] |\b(?:is|therefore|thus|then|simply|just|indeed|clearly|actually|exactly|about"
@@ -19,8 +22,8 @@ FILLER = _cue(
 )
 # After a marker: a remark on an answer, and not one.
 COMMENT = _cue(
-    r"(?:not|at (?:least|most)|correct|right|wrong|incorrect|consistent|reasonable|valid|unique|as|in|given|shown|below|above|what"
-    r"|that|this|an? \w+|\w{3,}ed(?<!undefined)(?<!hundred))\b"
+    r"(?:not|at (?:least|most)|correct|right|wrong|incorrect|consistent|reasonable|valid|unique|as|in|given"
+    r"|shown|below|above|what|that|this|an? \w+|\w{3,}ed(?<!undefined)(?<!hundred))\b"
 )
 HEADING = re.compile(r"\d+[.):] +\**[A-Z]|[A-Z][a-z]+(?: [^\n]*|:?\**)\n\s*\S")
 NEXT_QUESTION = _cue(

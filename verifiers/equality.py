@@ -9,9 +9,10 @@ from types import ModuleType
 
 from afresh.verifiers import clock
 from afresh.verifiers.quantities import Number, Quantity, number, quantity, same_number
-from afresh.verifiers.structures import as_interval, bracketed, is_name, matrix, members, sides
+from afresh.verifiers.structures import as_interval, bracketed, depths, is_name, matrix, members, sides
 
 LONGEST_EXPRESSION = 1000
+DEEPEST_NESTING = 16  # the parser takes seconds over more
 _WORDS = re.compile(r"\(?[^\W\d]{2,}(?:[ '-]+[^\W\d]+)*\)?|\([A-Za-z]\)")
 _TIME = re.compile(r"0?(\d+:\d\d)")
 _RATIO = re.compile(r"(\d+) ?: ?(\d+)")
@@ -31,7 +32,9 @@ class Equality:
     def same(self, reference: str, answer: str) -> bool:
         if reference == answer:
             return True
-        if len(answer) > LONGEST_EXPRESSION + 2 * len(reference):
+        if reference.isdecimal() and answer.isdecimal() and answer.isascii():
+            return reference.lstrip("0") == answer.lstrip("0")
+        if len(answer) > LONGEST_EXPRESSION + 2 * len(reference) or max(depths(answer)) > DEEPEST_NESTING:
             return False
         if (expected := number(reference)) and (given := number(answer)):
             return same_number(expected, given, self.rounding_digits)

@@ -5,6 +5,7 @@ import unicodedata
 
 from afresh.core.config.verifier import VerifierConfig
 from afresh.core.records import Problem, Verdict
+from afresh.verifiers import cues
 from afresh.verifiers.notation import unwrapped
 from afresh.verifiers.replies import judged, references, unanswered, visible
 from afresh.verifiers.statements import Reader
@@ -28,7 +29,9 @@ def stated(text: str) -> tuple[str | None, list[str]]:
     if len(answers) != 1:
         return " | ".join(answers) or None, [reply]
     readings = [reply, answers[0], unwrapped(answers[0])]
-    for reading in (readings[-1], readings[-1].removesuffix(".").removesuffix("。")):
+    first, _, remark = readings[-1].partition(". ")
+    sentence = [first] if remark and not cues.DOUBT.search(remark) else []
+    for reading in (*sentence, readings[-1], readings[-1].removesuffix(".").removesuffix("。")):
         quoted = _QUOTED.fullmatch(reading)
         inner = (quoted[2] or quoted[3]) if quoted else reading.removesuffix("**")
         readings += [reading, inner, inner.removesuffix(".")]

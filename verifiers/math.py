@@ -1,5 +1,7 @@
 """The `math` verifier."""
 
+from functools import lru_cache
+
 from afresh.core.config.verifier import VerifierConfig
 from afresh.core.records import Problem, Verdict
 from afresh.verifiers.equality import Equality
@@ -26,6 +28,7 @@ def verify(problem: Problem, text: str, config: VerifierConfig) -> Verdict:
     return judged(False, shown, "gives several answers" if len(given) > 1 else "differs from the reference")
 
 
+@lru_cache(maxsize=256)  # a round shares it
 def _reference(answer: str) -> str:
     """Some data sets give a whole worked solution as the answer."""
     if "####" in answer:
@@ -35,5 +38,5 @@ def _reference(answer: str) -> str:
 
 def _without_conversions(answers: list[str]) -> list[str]:
     """ "90 minutes, or 1.5 hours" is one answer."""
-    units = [quantity(answer).unit for answer in answers]
-    return answers[:1] if len(answers) == 2 and None not in units and units[0] != units[1] else answers
+    units = [quantity(answer).unit for answer in answers] if len(answers) == 2 else [None]
+    return answers[:1] if None not in units and units[0] != units[1] else answers

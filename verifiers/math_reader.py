@@ -22,7 +22,11 @@ _VERB = re.compile(r"\b(?:is|are|was|were|be|has|have|so|gets?|gives?|makes?|equ
 
 
 class MathReader(Reader):
+    filler = cues.FILLER
+
     def after_marker(self, text: str, boxed: bool) -> Statement | None:
+        if text.isdecimal():  # the most common ending by far
+            return Statement(0, len(text), (text,))
         sentence = text[: sentence_end(text)]
         if TAGGED in sentence or any(boxes(sentence)) or text.startswith("?", len(sentence)):
             return None
@@ -38,6 +42,8 @@ class MathReader(Reader):
         return Statement(0, len(sentence), answers) if answers else None
 
     def afterthought(self, answers: Answers, rest: str) -> Answers:
+        if not rest:
+            return answers
         revised = cues.REVISED.search(rest, 0, 200)
         if revised and cues.CORRECTION.search(rest, 0, revised.end()) and (value := _opening(rest[revised.end() :])):
             answers, rest = (value.text,), rest[revised.end() + value.end :]

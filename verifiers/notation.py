@@ -92,6 +92,8 @@ def unwrapped(text: str) -> str:
 
 
 def normal(text: str) -> str:
+    if text.isdigit() and text.isascii():
+        return text
     text = narrow(text)
     if not text.isascii():
         text = re.sub("[¼-¾⅐-⅞]", lambda match: " " + unicodedata.normalize("NFKC", match[0]).replace("⁄", "/"), text)

@@ -102,7 +102,7 @@ class WorkerProcess:
 
     def _ask(self, request: dict[str, Any], seconds: float) -> dict[str, Any]:
         self._channel.send(request)
-        reply = self._channel.receive(LOAD_SECONDS)  # the worker starts the clock once it has read the request
+        reply = self._channel.receive(seconds)
         while "clock" in reply:
             reply = self._channel.receive(seconds if reply["clock"] else LOAD_SECONDS)
         if "fatal" in reply:

@@ -81,9 +81,8 @@ def number(text: str) -> Number | None:
     text = text.strip()
     if len(text) > 4000:
         return None
-    sign = -1 if text.startswith("-") else 1
     unsigned = _unsigned(text[1:].lstrip() if text.startswith(("-", "+")) else text)
-    return unsigned and unsigned._replace(value=sign * unsigned.value)
+    return unsigned._replace(value=-unsigned.value) if unsigned and text.startswith("-") else unsigned
 
 
 def _unsigned(text: str) -> Number | None:

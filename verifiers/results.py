@@ -18,9 +18,9 @@ def verdict_from(result: Any, function: FunctionConfig) -> Verdict:
     if isinstance(result, Verdict):
         if result.error is not None:
             return result
-        fields = {**result.details, "answer": result.answer, "reason": result.reason, "reward": result.reward}
-        keys = {"score_key": "score", "reward_key": "reward" if result.reward else None}
-        return verdict_from(fields | {"score": result.score}, function.model_copy(update=keys))
+        function = function.model_copy(update={"score_key": "score", "reward_key": "reward"})
+        own = {"score": result.score, "reward": result.reward or result.score}
+        result = result.details | own | {"answer": result.answer, "reason": result.reason}
     fields = dict(result) if isinstance(result, Mapping) else {function.score_key: result}
     keys_used = (function.score_key, function.reward_key or function.score_key)
     if missing := [key for key in keys_used if key not in fields]:
@@ -36,7 +36,7 @@ def verdict_from(result: Any, function: FunctionConfig) -> Verdict:
     low, high = function.range
     return Verdict(
         score=scaled,
-        reward=(reward - low) / (high - low) if function.reward_key else scaled,
+        reward=(reward - low) / (high - low) if reward != score else scaled,
         answer=None if answer is None else str(answer),
         reason=str(fields.get("reason") or f"returned {score:g}"),
         details={str(key): _detail(key, value) for key, value in others.items()},

@@ -19,7 +19,9 @@ def program_in(text: str, names: set[str]) -> str | None:
     python = [code for language, code in blocks if language in _PYTHON]
     candidates = python or [code for language, code in blocks if not language and _is_program(code)]
     if not candidates:  # no fences, or just the end of one that the prompt opened
-        candidates = [code for language, code in blocks if not language] or [_FENCE.split(text)[0]]
+        start = _FENCE.split(text)[0]
+        unlabelled = [code for language, code in blocks if not language]
+        candidates = unlabelled if unlabelled and not _is_program(start) else [start]
     defining = [code for code in candidates if any(defines(code, name) for name in names)]
     return (defining or candidates)[-1].strip("\n").rstrip() or None
 

@@ -21,6 +21,8 @@ class Statement(NamedTuple):
 class Reader:
     """Finds boxes, tags and phrases such as "the answer is". Subclasses know what their kind of answer looks like."""
 
+    filler = re.compile(r"(?:[\s:*]|\bis\b)*")  # between a marker and the answer
+
     def final(self, text: str) -> Answers:
         found = self._statements(text)
         # A base model goes on to invent the next question, and answers that too.
@@ -39,6 +41,8 @@ class Reader:
     def after_marker(self, text: str, boxed: bool) -> Statement | None:
         """The answer that `text` starts with. `boxed`: the reply also has a box or tags."""
         line = text.partition("\n")[0]
+        if (marker := cues.MARKER.search(line)) and (end := line.find(". ", 0, marker.start())) > 0:
+            line = line[:end]
         if TAGGED in line or any(boxes(line)) or not line.strip() or (boxed and cues.COMMENT.match(line)):
             return None
         return Statement(0, len(line), (line,))
@@ -59,16 +63,16 @@ class Reader:
         found = [Statement(tag.start(), tag.end(), self.in_tags(tag[1])) for tag in tags]
         text = ANSWER_TAG.sub(lambda tag: TAGGED * len(tag[0]), text)
         found += [Statement(start, end, (content,)) for start, end, content in boxes(text)]
-        boxed = bool(found)
+        enclosed = found[-MOST_STATEMENTS:]
         markers = list(cues.MARKER.finditer(text))
         for marker in dict.fromkeys([*markers[:10], *markers[-MOST_STATEMENTS:]]):
-            start = marker.end() + len((cues.FILLER.match(text, marker.end()) or [""])[0])
+            start = marker.end() + len((self.filler.match(text, marker.end()) or [""])[0])
             following = text[start : start + 2000]
             is_heading = marker["hash"] and cues.HEADING.match(following)
-            is_inside = any(item.start < marker.start() < item.end for item in found[-MOST_STATEMENTS:])
+            is_inside = any(item.start < marker.start() < item.end for item in enclosed)
             if is_heading or is_inside or follows(cues.SUPPOSED, text, marker.start()):
                 continue
-            if statement := self.after_marker(following, boxed):
+            if statement := self.after_marker(following, bool(enclosed)):
                 found.append(Statement(marker.start(), start + statement.end, statement.answers))
         return sorted(found)
 

@@ -1,6 +1,7 @@
 """The parts of a compound answer: lists, tuples, intervals, matrices, equations."""
 
 import re
+from itertools import accumulate
 
 _MARK = r"\\begin\{\w+\}|\\end\{\w+\}|\\[lr]angle|[(\[{)\]}]"
 _OPENS = ("(", "[", "{", "\\begin", "\\langle")
@@ -26,6 +27,11 @@ def split(text: str, separator: str) -> list[str]:
             parts.append(text[start : match.start()].strip())
             start = match.end()
     return [*parts, text[start:].strip()]
+
+
+def depths(text: str) -> list[int]:
+    """How many brackets are open at the start, and after each bracket."""
+    return [0, *accumulate(1 if mark.startswith(_OPENS) else -1 for mark in re.findall(_MARK, text))]
 
 
 def members(text: str, thousands: bool = True) -> list[str]:
@@ -95,9 +101,5 @@ def _intersected(text: str) -> str:
 
 def _is_whole(text: str) -> bool:
     """Whether the brackets around `text` belong together, unlike those of (a)(b)."""
-    depth = 0
-    for mark in re.findall(_MARK, text):
-        depth += 1 if mark.startswith(_OPENS) else -1
-        if depth < 0:
-            return False
-    return depth == 0
+    levels = depths(text)
+    return min(levels) == levels[-1] == 0

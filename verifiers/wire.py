@@ -12,6 +12,7 @@ from typing import IO, Any
 
 _COLLECTIONS: dict[str, Any] = {kind.__name__: kind for kind in (list, tuple, set, frozenset, deque)}
 _AS_TEXT: dict[str, Any] = {kind.__name__: kind for kind in (complex, Decimal, Fraction)}
+_TYPES = _COLLECTIONS | _AS_TEXT | {kind.__name__: kind for kind in (bool, int, float, str, bytes, dict)}
 
 
 def pack(value: Any, other: Callable[[Any], Any]) -> Any:
@@ -26,6 +27,8 @@ def pack(value: Any, other: Callable[[Any], Any]) -> Any:
         return ["bytes", value.hex()]
     if isinstance(value, dict):
         return ["dict", [[pack(key, other), pack(item, other)] for key, item in value.items()]]
+    if isinstance(value, type) and value in _TYPES.values():
+        return ["type", value.__name__]
     if isinstance(value, range):
         return ["range", [value.start, value.stop, value.step]]
     for name, kind in _COLLECTIONS.items():
@@ -46,7 +49,7 @@ def unpack(packed: Any, other: Callable[[Any], Any]) -> Any:
     if name == "dict":
         return {unpack(key, other): unpack(item, other) for key, item in content}
     simple = {"int": lambda text: int(text, 16), "bytes": bytes.fromhex, "range": lambda ends: range(*ends)}
-    return (_AS_TEXT | simple | {"other": other})[name](content)
+    return (_AS_TEXT | simple | {"type": _TYPES.__getitem__, "other": other})[name](content)
 
 
 def send(stream: IO[str], message: Any) -> None:

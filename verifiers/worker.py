@@ -107,9 +107,7 @@ def main() -> None:
         config._shipped, config._base = setup["shipped"], setup["base"] and Path(setup["base"])
         worker = Worker(config)
         while True:
-            request = channel.receive()
-            clock.restart()
-            channel.send(worker.answer(request))
+            channel.send(worker.answer(channel.receive()))
     except (EOFError, BrokenPipeError):
         os._exit(0)
 
