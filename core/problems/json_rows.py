@@ -58,14 +58,25 @@ def _wrapped(file: File, value: Any) -> list[Any]:
     def is_row(item: Any) -> bool:
         return isinstance(item, dict) and any(key(name) in telling for name in item)
 
-    if not isinstance(value, dict) or is_row(value):
+    if not isinstance(value, dict):
         return []
+    if is_row(value):
+        return _transposed(value)
     lists = [name for name, item in value.items() if isinstance(item, list) and item and is_row(item[0])]
     if len(lists) > 1:
         raise file.error(1, f"there are rows under each of {listed(lists)}. Save each list as a file of its own")
     if lists:
         return list(value[lists[0]])
     return list(value.values()) if all(map(is_row, value.values())) else []
+
+
+def _transposed(table: dict[str, Any]) -> list[Any]:
+    """pandas by default writes each column as an object, keyed by the rows' numbers."""
+    first = next(iter(table.values()))
+    alike = all(isinstance(column, dict) and column.keys() == first.keys() for column in table.values())
+    if not alike or not all(number.isdecimal() for number in first):
+        return []
+    return [{name: column[number] for name, column in table.items()} for number in first]
 
 
 class _Scanner:

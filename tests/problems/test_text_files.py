@@ -100,6 +100,7 @@ def test_named_columns_find_the_header(read):
         json.dumps({"version": 1, "data": ROWS}),
         json.dumps(dict(zip("abc", ROWS, strict=True))),
         "\n".join(json.dumps(row, indent=2) for row in ROWS),
+        json.dumps({name: {number: row[name] for number, row in enumerate(ROWS)} for name in ROWS[0]}),
         "".join(map(json.dumps, ROWS)),
         "// mine\n" + JSONL.replace("}\n", "},\n"),
     ],
