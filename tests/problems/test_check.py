@@ -6,10 +6,10 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
-from afresh.cli import WITH_OVERRIDES
 from afresh.commands.check import check
 from afresh.core.errors import DataError
 
+WITH_OVERRIDES = {"allow_extra_args": True, "ignore_unknown_options": True}
 ROWS = [
     {"question": "1+1?", "answer": "2", "solution": r"It is \boxed{2}."},
     {"question": "2+2?", "answer": "4", "solution": r"It is \boxed{5}."},
@@ -38,8 +38,8 @@ def test_json_needs_no_model_and_imports_neither_torch_nor_ray(save):
     save([{"q": "1+1?", "answer": 2}])
     config = save('[data]\ntrain = "rows.jsonl"\n', "config.toml")
     program = (
-        "import sys, typer; from afresh.commands.check import check; from afresh.cli import WITH_OVERRIDES;"
-        "app = typer.Typer(); app.command(context_settings=WITH_OVERRIDES)(check); app(standalone_mode=False);"
+        "import sys, typer; from afresh.commands.check import check;"
+        f"app = typer.Typer(); app.command(context_settings={WITH_OVERRIDES})(check); app(standalone_mode=False);"
         "print(sys.modules.keys() & {'torch', 'ray', 'transformers'})"
     )
     command = [sys.executable, "-c", program, config, "--json", "--data.prompt_column", "q"]
