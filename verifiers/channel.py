@@ -6,6 +6,9 @@ import select
 import time
 from typing import Any
 
+# The standard json module, since text may hold lone surrogates and answers may exceed 64 bits.
+_ENCODER = json.JSONEncoder(default=str)
+
 
 class Channel:
     def __init__(self, incoming: int, outgoing: int) -> None:
@@ -15,8 +18,7 @@ class Channel:
         self._poll.register(incoming, select.POLLIN)
 
     def send(self, message: dict[str, Any]) -> None:
-        # The standard json module, since text may hold lone surrogates and answers may exceed 64 bits.
-        rest = memoryview(json.dumps(message, default=str).encode() + b"\n")
+        rest = memoryview(_ENCODER.encode(message).encode() + b"\n")
         while rest:
             rest = rest[os.write(self._outgoing, rest) :]
 

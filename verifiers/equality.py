@@ -115,7 +115,7 @@ class Equality:
                 return literal
             expected, given = expected or _ratio(reference), given or _ratio(answer)
         if not (expected and given):
-            if not answer or (not given and _JUXTAPOSED.search(answer)) or (expected and _has_variable(answer)):
+            if not answer or (not given and _JUXTAPOSED.search(answer)) or (expected and _is_no_number(answer)):
                 return False
             expected, given = expected or _symbolic().constant(reference), given or _symbolic().constant(answer)
             if not (expected and given):
@@ -150,8 +150,9 @@ def _ratio(text: str) -> Number | None:
     return number(f"{match[1]}/{match[2]}") if match else None
 
 
-def _has_variable(text: str) -> bool:
-    return bool(re.search(r"(?<![\\a-zA-Z])[a-df-hj-z](?![a-zA-Z])|[一-鿿]", text)) and not re.search(
+def _is_no_number(text: str) -> bool:
+    """Spares SymPy what has a variable, a comparison or a dangling sign."""
+    return bool(re.search(r"(?<![\\a-zA-Z])[a-df-hj-z](?![a-zA-Z])|[<>一-鿿]|[-+*/^]$", text)) and not re.search(
         r"\\(?:sum|sin|int)", text
     )
 

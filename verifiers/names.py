@@ -7,6 +7,7 @@ from afresh.core.errors import ConfigError
 from afresh.core.records import Problem
 
 BUILT_IN = ("math", "choice", "exact", "regex", "code")
+_SHARED = FunctionConfig.model_fields.keys() & VerifierConfig.model_fields.keys()
 
 
 def is_own(name: str) -> bool:
@@ -25,8 +26,7 @@ def check_name(name: str) -> None:
 
 def configured(config: VerifierConfig) -> list[FunctionConfig]:
     """The run's verifiers, for rows that name none."""
-    shared = FunctionConfig.model_fields.keys() & VerifierConfig.model_fields.keys()
-    return config.functions or [FunctionConfig(**{key: getattr(config, key) for key in shared})]
+    return config.functions or [FunctionConfig(**{key: getattr(config, key) for key in _SHARED})]
 
 
 def is_customised(config: VerifierConfig) -> bool:

@@ -98,7 +98,10 @@ class VerifierPool:
 
 async def _gather(jobs: Iterable[Awaitable[Result]]) -> list[Result]:
     """Like asyncio.gather, but the first error also withdraws the jobs that still wait."""
-    tasks = [asyncio.ensure_future(job) for job in jobs]
+    pending = list(jobs)
+    if len(pending) == 1:  # a task would cost as much as a check
+        return [await pending[0]]
+    tasks = [asyncio.ensure_future(job) for job in pending]
     try:
         return await asyncio.gather(*tasks)
     finally:

@@ -78,10 +78,8 @@ def _is_math(match: re.Match[str]) -> bool:
     content = match[4]
     if content is None or "\\" in content:
         return True
-    return not (
-        content.lstrip()[:1].isdigit()
-        and any(len(word) > 2 and word not in FUNCTIONS for word in _PROSE_WORD.findall(content))
-    )
+    has_words = any(len(word) > 2 and word not in FUNCTIONS for word in _PROSE_WORD.findall(content))
+    return not (has_words and content.lstrip()[:1].isdigit())
 
 
 def _bare(sentence: str, start: int, end: int) -> list[Value]:
@@ -90,6 +88,8 @@ def _bare(sentence: str, start: int, end: int) -> list[Value]:
         if token.lastgroup in ("value", "sign") or (token.lastgroup == "word" and _is_symbol(sentence, token)):
             runs[-1].append(token)
         elif token.lastgroup != "skip" and runs[-1]:
+            if token.lastgroup == "word" and runs[-1][-1][0] == "-":  # a hyphen or a dash, and no minus
+                runs[-1].pop()
             runs.append([])
     trimmed = [_trimmed(run) for run in runs]
     return [
