@@ -93,7 +93,7 @@ def cached_attention(
         values[rows, :, plan.positions] = value[0, :, :running].transpose(0, 1)
         # The heads that share a key head stand in as its queries, so the cache is read once and never copied.
         grouped = query[0, :, :running].transpose(0, 1).reshape(running, key.shape[1], -1, query.shape[3])
-        past = (each[1 : running + 1, :, : plan.longest] for each in (keys, values))
+        past = keys[1 : running + 1, :, : plan.longest], values[1 : running + 1, :, : plan.longest]
         output = scaled_dot_product_attention(grouped, *past, plan.mask(None, window, query.dtype), scale=scale)
         outputs.append(output.reshape(running, query.shape[1], -1))
     for step in plan.steps:
@@ -104,7 +104,7 @@ def cached_attention(
         new, end = slice(step.offset, step.offset + step.count), step.start + step.count
         keys[step.row, :, step.start : end] = key[0, :, new]
         values[step.row, :, step.start : end] = value[0, :, new]
-        past = (each[step.row, None, :, :end] for each in (keys, values))
+        past = keys[step.row, None, :, :end], values[step.row, None, :, :end]
         visible = plan.mask(step, window, query.dtype)
         output = scaled_dot_product_attention(query[:, :, new], *past, visible, scale=scale, enable_gqa=True)
         outputs.append(output[0].transpose(0, 1))

@@ -14,6 +14,7 @@ from afresh.actors.decoders import BatchedDecoder, choose_decoder
 from afresh.actors.engine import Hardware, Request
 from afresh.actors.sampling import Stream, draw
 from afresh.core.chains import seed_of
+from afresh.core.cpu import keep_freed_memory, use_faster_products
 from afresh.core.errors import ConfigError
 from afresh.core.job import Job
 from afresh.core.models import add_adapter, compute_dtype, load_model, pick_device
@@ -43,9 +44,13 @@ class TransformersEngine:
         if hardware.gpus > 1:
             raise ConfigError("rollout.gpus_per_actor above 1 needs vLLM: install afresh[vllm].")
         device = pick_device(hardware.gpus > 0 or (sys.platform == "darwin" and config.rollout.gpus_per_actor is None))
+        torch.set_num_threads(hardware.threads)
         self._model = load_model(config.model, compute_dtype(config.model, device), device)
         if config.model.lora_rank:
             add_adapter(self._model, config.model)
+        if device.type == "cpu":
+            keep_freed_memory()
+            use_faster_products(self._model)
         self._decoder = choose_decoder(self._model, job.common_prefix, job.context)
         self._text = Detokenizer(load_tokenizer(config.model))
         self.concurrent_rounds = config.rollout.concurrent_rounds or max(1, 32 // config.buffer.samples)

@@ -113,6 +113,7 @@ def _parameters(request: Request) -> Any:
         top_k=sampling.top_k,
         stop=list(sampling.stop),
         stop_token_ids=sorted(sampling.stop_ids),
+        ignore_eos=True,  # the stop ids hold the end tokens, as they do for the other engine
         detokenize=bool(sampling.stop),
         logprobs=0,
         flat_logprobs=True,

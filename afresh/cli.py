@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from afresh.commands import export, status, steer, train
+from afresh.commands import check, export, grade, status, steer, train
 from afresh.core.errors import AfreshError
 
 app = typer.Typer(
@@ -14,9 +14,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (train.demo, train.train):
+for command in (train.demo, train.train, check.check, grade.grade):
     app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(command)
-for plain in (train.init, status.status, steer.scale, steer.stop, export.export):
+for plain in (train.init, *status.COMMANDS, steer.scale, steer.stop, export.export):
     app.command()(plain)
 
 

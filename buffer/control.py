@@ -1,6 +1,6 @@
 """The supervisor's side of the buffer: open chains, take leases back, read the reports."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 from msgspec.structs import replace
 

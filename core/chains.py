@@ -2,11 +2,13 @@
 
 import hashlib
 from enum import StrEnum
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import Struct
 
 from afresh.core.records import Finish, Prompt, Verdict
+
+Fate = Literal["complete", "ended_early", "truncated", "repetitive", "no_answer", "verifier_error"]
 
 
 class Outcome(StrEnum):
@@ -63,6 +65,7 @@ class Rollout(Struct, frozen=True):
     oldest_version: int
     newest_version: int
     verdict: Verdict
+    fate: Fate = "complete"
 
 
 class Round(Struct, frozen=True, omit_defaults=True):

@@ -100,6 +100,13 @@ def floats(packed: bytes) -> NDArray[np.float32]:
     return np.frombuffer(packed, dtype="<f4")
 
 
+def shared_length(a: NDArray[np.int32], b: NDArray[np.int32]) -> int:
+    """Of the prefix that two runs of tokens have in common."""
+    length = min(len(a), len(b))
+    differs = np.flatnonzero(a[:length] != b[:length])
+    return int(differs[0]) if len(differs) else length
+
+
 def encode(record: object) -> bytes:
     return msgspec.msgpack.encode((FORMAT, record))
 

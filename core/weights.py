@@ -5,12 +5,12 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
-import safetensors.torch
 import torch
 from numpy.typing import NDArray
 
 CHUNK_BYTES = 256 << 20
 _DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16, "U8": torch.uint8}
+_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
 Chunk = NDArray[np.uint8]  # as an array, Ray's object store hands it over with no copy
 
@@ -26,17 +26,35 @@ def to_chunks(tensors: Iterable[tuple[str, torch.Tensor]], limit: int = CHUNK_BY
     batch: dict[str, torch.Tensor] = {}
     size = 0
     for name, tensor in tensors:
-        batch[name] = tensor.detach().cpu().contiguous()
+        batch[name] = tensor.detach()
         size += tensor.nbytes
         if size >= limit:
-            yield np.frombuffer(safetensors.torch.save(batch), dtype=np.uint8)
+            yield _chunk(batch)
             batch, size = {}, 0
     if batch:
-        yield np.frombuffer(safetensors.torch.save(batch), dtype=np.uint8)
+        yield _chunk(batch)
+
+
+def _chunk(tensors: dict[str, torch.Tensor]) -> Chunk:
+    """Copies each tensor once, from wherever it is. safetensors' own writer takes ten times as long."""
+    header, size = {}, 0
+    for name, tensor in sorted(tensors.items(), key=lambda item: -item[1].itemsize):  # which aligns them all
+        header[name] = {
+            "dtype": _NAMES[tensor.dtype],
+            "shape": tensor.shape,
+            "data_offsets": (size, size := size + tensor.nbytes),
+        }
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    chunk = np.empty(8 + len(text) + size, np.uint8)
+    chunk[: 8 + len(text)] = np.frombuffer(len(text).to_bytes(8, "little") + text, np.uint8)
+    for name, place in from_chunks([chunk]):
+        place.copy_(tensors[name])
+    return chunk
 
 
 def from_chunks(chunks: Iterable[Chunk]) -> Iterator[tuple[str, torch.Tensor]]:
-    """Read-only views into the chunks. safetensors' own loader would copy each twice."""
+    """Views into the chunks. safetensors' own loader would copy each twice."""
     for chunk in chunks:
         body = 8 + int.from_bytes(chunk[:8].tobytes(), "little")
         header = json.loads(chunk[8:body].tobytes())

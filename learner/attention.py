@@ -100,8 +100,8 @@ def tree_attention(
     queries = query.split([block.size for block in tree.blocks], dim=2)
     keys, values = (each.to(query.dtype).index_select(2, tree.keys).split(lengths, dim=2) for each in (key, value))
     outputs = [
-        block.attend(*inputs, options.get("sliding_window"), options.get("scaling")).transpose(1, 2)
-        for block, *inputs in zip(tree.blocks, queries, keys, values, strict=True)
+        block.attend(q, k, v, options.get("sliding_window"), options.get("scaling")).transpose(1, 2)
+        for block, q, k, v in zip(tree.blocks, queries, keys, values, strict=True)
     ]
     return torch.cat(outputs, dim=1), None
 

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from afresh.core.records import shared_length
+
 Ints = NDArray[np.int64]
 
 
@@ -38,12 +40,6 @@ class Pack:
     positions: Ints
     ends: Ints  # where each token's subtree ends
     sources: Ints  # for each loss token, row after row, the place whose output predicts it
-
-
-def shared_length(a: NDArray[np.int32], b: NDArray[np.int32]) -> int:
-    length = min(len(a), len(b))
-    differs = np.flatnonzero(a[:length] != b[:length])
-    return int(differs[0]) if len(differs) else length
 
 
 def tree_order(rows: Sequence[Row]) -> list[Row]:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from afresh.core.config import LearnerConfig, ModelConfig
+from afresh.core.cpu import use_faster_products
 from afresh.core.footprint import checkpointing_pays
 from afresh.core.models import add_adapter, compute_dtype, load_model
 from afresh.core.records import Group, Update, floats, ints
@@ -45,6 +46,7 @@ class Trainer:
         self.dtype = compute_dtype(model, device)
         network = load_model(model, self.dtype if model.lora_rank else torch.float32, device)
         self._adapter = add_adapter(network, model, seed) if model.lora_rank else None
+        use_faster_products(network)
         self.policy = Policy(network, sampled.temperature, self.dtype)
         choose_layout(self.policy, sampled.context)
         if self._wants_checkpointing(max(config.micro_batch_tokens, sampled.context)):
@@ -147,7 +149,7 @@ def _adamw(parameters: Sequence[Tensor], config: LearnerConfig) -> torch.optim.A
 
 
 def _checkpoint_layers(network: Any) -> None:
-    network.gradient_checkpointing_enable({"use_reentrant": False})
+    network.activation_checkpointing_enable()
     # transformers checkpoints only layers in training mode. Their children stay in eval mode, with no dropout.
     for module in network.modules():
         if type(module).__name__ in network._no_split_modules:

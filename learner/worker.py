@@ -14,14 +14,15 @@ import torch.distributed as dist
 from afresh.buffer.batches import Batches
 from afresh.buffer.beats import Beat, Leash, Orphaned, send_beat
 from afresh.buffer.store import UNREACHABLE, Store
+from afresh.core.cpu import keep_freed_memory
 from afresh.core.job import Job
 from afresh.core.models import pick_device
+from afresh.core.records import Update
 from afresh.core.weights import Chunk
 from afresh.learner import state
 from afresh.learner.schedule import learning_rate
 from afresh.learner.sharding import Ranks
 from afresh.learner.trainer import Sampled, Trainer
-from afresh.core.records import Update
 
 
 class LearnerWorker:
@@ -54,6 +55,8 @@ class LearnerWorker:
         """Loads the model, and says how it will be trained."""
         config, device = self._job.config, pick_device(gpu)
         self._beat("loading the model")
+        if device.type == "cpu":
+            keep_freed_memory()
         if meeting_point:
             dist.init_process_group(
                 "nccl" if device.type == "cuda" else "gloo",

@@ -5,6 +5,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from support.models import save_model
+from support.redis_server import RedisServer
+from support.runs import Run
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
@@ -22,3 +24,32 @@ def shared_data():
     if not folder:
         pytest.skip("AFRESH_TEST_DATA is not set")
     return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def redis_url(tmp_path_factory):
+    server = RedisServer(tmp_path_factory.mktemp("redis"))
+    yield server.url
+    server.kill()
+
+
+@pytest.fixture
+def own_redis(tmp_path):
+    """One that the test may kill."""
+    server = RedisServer(tmp_path)
+    yield server
+    server.kill()
+
+
+@pytest.fixture
+def make_run(tmp_path, tiny_model):
+    """Makes runs of the real command on a tiny task, and ends those that a failed test leaves."""
+    runs = []
+
+    def make(name="run", **settings):
+        runs.append(Run(tmp_path, name, tiny_model, settings))
+        return runs[-1]
+
+    yield make
+    for run in runs:
+        run.kill()

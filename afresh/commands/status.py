@@ -14,3 +14,6 @@ def status(run: Run, as_json: Annotated[bool, typer.Option("--json")] = False, r
 
     snapshot = Target(run, redis).status()
     print(json.dumps(snapshot) if as_json else progress_line(snapshot))
+
+
+COMMANDS = (status,)

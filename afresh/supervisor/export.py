@@ -14,7 +14,7 @@ from afresh.core.weights import load_chunks
 
 
 def export_model(config: ModelConfig, checkpoint: Checkpoint, target: Path, adapter: bool = False) -> None:
-    """In float32, with a LoRA adapter merged in; or the adapter alone. `target` is replaced once the new one is whole."""
+    """In float32, with a LoRA adapter merged in; or the adapter alone. Only a whole one replaces `target`."""
     if adapter and not config.lora_rank:
         raise AfreshError("This run trains every weight, so it has no adapter.")
     model = load_model(config, torch.float32)

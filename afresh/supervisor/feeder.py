@@ -34,7 +34,7 @@ class Feeder:
 
     def _at(self, place: int) -> Prompt:
         epoch, index = divmod(place, len(self._prompts))
-        return self._prompts[_order(self._seed, epoch, len(self._prompts))[index]]
+        return self._prompts[int(_order(self._seed, epoch, len(self._prompts))[index])]
 
 
 @lru_cache(maxsize=2)

@@ -28,9 +28,8 @@ def memory_report(config: Config, longest_prompt: int) -> list[str]:
             lines.append(f"    That does not fit. {advice(config, learner)}")
         elif config.learner.workers == 1:
             try:
-                lines.append(
-                    f"    Shared with the actor, it leaves a cache of {_gb(split_gpu(config, model, context, memory).cache)}."
-                )
+                cache = split_gpu(config, model, context, memory).cache
+                lines.append(f"    Shared with the actor, it leaves a cache of {_gb(cache)}.")
             except ConfigError as error:
                 lines.append(f"    {error}")
     return lines

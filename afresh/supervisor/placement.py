@@ -63,12 +63,11 @@ class Placement:
         return max(1, _cores() // (1 + others)) if self.local else max(1, int(need.resources["CPU"]))
 
     def shortage(self, who: str, need: Need) -> str:
-        nodes = sum(node["Alive"] for node in ray.nodes())
-        free, total = (
-            {name: each.get(name, 0) for name in need.resources}
-            for each in (ray.available_resources(), ray.cluster_resources())
-        )
-        return f"{who} needs {need}. The cluster's {nodes} nodes have {_amounts(total)}, of which {_amounts(free)} are free."
+        def of(resources: dict[str, float]) -> str:
+            return _amounts({name: resources.get(name, 0) for name in need.resources})
+
+        has, free = of(ray.cluster_resources()), of(ray.available_resources())
+        return f"{who} needs {need}. The cluster has {has}, of which {free} are free."
 
     def _need(self, gpus: float, resources: dict[str, float], labels: dict[str, str]) -> Need:
         amounts = {"CPU": 1.0, "GPU": gpus, **resources} | ({"CPU": 0} if self.local else {})

@@ -9,8 +9,9 @@ from afresh.core.errors import ConfigError
 from afresh.core.models import lora_alpha
 from afresh.core.problems import Dataset, load_dataset
 from afresh.core.prompts import end_token_ids, load_tokenizer, model_context
-from afresh.core.records import ints
+from afresh.core.records import ints, shared_length
 from afresh.core.run_folder import Identity
+from afresh.verifiers.names import configured, is_own
 from afresh.verifiers.prepare import prepare
 
 _SAMPLED_BYTES = 1 << 20
@@ -32,14 +33,17 @@ def make_plan(config: Config) -> Plan:
         raise ConfigError(
             f"rollout.max_tokens = {max_tokens} leaves no room for a prompt in the model's {limit} tokens."
         )
-    own_function = ":" in str(config.verifier.name)
-    data = load_dataset(
-        config.data, tokenizer, limit and limit - max_tokens, config.run.seed, needs_answer=not own_function
-    )
-    prompts = [*data.train, *(prompt for each in data.eval.values() for prompt in each)]
-    verifier = prepare(config.verifier, {prompt.problem.verifier for prompt in prompts})
-    first, last = min(each.ids for each in data.train), max(each.ids for each in data.train)
-    common = next((i for i, (a, b) in enumerate(zip(first, last, strict=False)) if a != b), len(first)) // 4
+    needs_answer = not all(is_own(function.name) for function in configured(config.verifier))
+    data = load_dataset(config.data, tokenizer, limit and limit - max_tokens, config.run.seed, needs_answer)
+    longest, verifiers, common = 0, set(), ints(data.train[0].ids)
+    for prompts in (data.train, *data.eval.values()):
+        for prompt in prompts:
+            ids = ints(prompt.ids)
+            longest = max(longest, len(ids))
+            verifiers.add(prompt.problem.verifier)
+            if prompts is data.train:
+                common = common[: shared_length(common, ids)]
+    verifier = prepare(config.verifier, verifiers)
     model = config.model
     return Plan(
         config=config.model_copy(update={"verifier": verifier}),
@@ -47,9 +51,9 @@ def make_plan(config: Config) -> Plan:
         identity=Identity(
             _fingerprint(model.name), model.name, data.fingerprint, config.run.seed, model.lora_rank, lora_alpha(model)
         ),
-        context=max(len(prompt.ids) for prompt in prompts) // 4 + max_tokens,
+        context=longest + max_tokens,
         stop_ids=frozenset({*end_token_ids(model, tokenizer), *config.rollout.stop_token_ids}),
-        common_prefix=tuple(ints(first)[:common].tolist()),
+        common_prefix=tuple(common.tolist()),
     )
 
 

@@ -85,7 +85,7 @@ class Supervisor:
             delay = self._restarts.failed(reason) if counts else 0.0
             parts.logs.note(f"{reason} Going back to the last checkpoint.")
             with contextlib.suppress(StoppedEarly):
-                self._wait_while(lambda until=time.monotonic() + delay: time.monotonic() < until)  # type: ignore[misc]
+                self._pause(delay)
 
     def _train(self, control: Control) -> str:
         parts, upkeep = self._parts, self._upkeep
@@ -109,7 +109,7 @@ class Supervisor:
         chains, groups = parts.batches.training(), parts.batches.groups(generation, version)
         threads = parts.placement.threads(
             parts.placement.learner,
-            others=len(parts.learners.names) - 1 + int(__import__("os").environ.get("OTHERS", 1)),
+            others=len(parts.learners.names),
         )
         update = parts.learners.step(generation, version, self._reporter.progress(), threads)
         if not update.applied:
@@ -165,9 +165,9 @@ class Supervisor:
         while not self._checkpoint(control):
             if time.monotonic() > deadline:
                 raise AfreshError(
-                    f"Cannot write the last checkpoint, of step {version}. The same command resumes from an earlier one."
+                    f"Cannot write the checkpoint of step {version}. The same command resumes from the one before."
                 )
-            self._wait_while(lambda until=time.monotonic() + 5: time.monotonic() < until)  # type: ignore[misc]
+            self._pause(5)
         if ending != "stopped":
             self._finish_evaluation()
             if parts.evaluator.is_due(version, last=True) and not self._upkeep.stop_requested:
@@ -201,6 +201,10 @@ class Supervisor:
         checkpoint = parts.saver.checkpoints.latest()
         assert checkpoint
         export_model(self._config.model, checkpoint, parts.folder.model)
+
+    def _pause(self, seconds: float) -> None:
+        until = time.monotonic() + seconds
+        self._wait_while(lambda: time.monotonic() < until)
 
     def _wait_while(self, condition: Callable[[], bool]) -> None:
         while condition():

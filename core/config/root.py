@@ -13,9 +13,12 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from afresh.core.config.data import DataConfig
-from afresh.core.config.running import ClusterConfig, MonitorConfig, RunConfig
+from afresh.core.config.evaluation import EvalConfig
+from afresh.core.config.fates import FatesConfig
+from afresh.core.config.monitor import MonitorConfig
+from afresh.core.config.running import ClusterConfig, RunConfig
 from afresh.core.config.section import Section
-from afresh.core.config.training import BufferConfig, EvalConfig, LearnerConfig, ModelConfig, RolloutConfig
+from afresh.core.config.training import BufferConfig, LearnerConfig, ModelConfig, RolloutConfig
 from afresh.core.config.verifier import VerifierConfig
 from afresh.core.errors import ConfigError
 from afresh.core.secrets import HIDDEN, redact, redact_settings
@@ -29,6 +32,7 @@ class Config(Section):
     data: DataConfig
     verifier: VerifierConfig = VerifierConfig()
     rollout: RolloutConfig = RolloutConfig()
+    fates: FatesConfig = FatesConfig()
     buffer: BufferConfig = BufferConfig()
     learner: LearnerConfig = LearnerConfig()
     eval: EvalConfig = EvalConfig()

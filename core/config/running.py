@@ -29,10 +29,3 @@ class ClusterConfig(Section):
     """Failures in a row, with no progress between them, that an actor or the learner is restarted after."""
     start_seconds: PositiveFloat = 1800.0
     """How long a worker may wait for resources and load its model, or Redis may be away."""
-
-
-class MonitorConfig(Section):
-    host: str = "127.0.0.1"
-    """The address that the run's status is served on."""
-    port: Annotated[int, Field(ge=0, le=65535)] = 0
-    """Its port. 0: a free one."""

@@ -200,10 +200,3 @@ class LearnerConfig(Placed):
     @property
     def last_epoch(self) -> int | None:
         return self.epochs if self.steps or self.epochs or self.samples or self.hours else 1
-
-
-class EvalConfig(Section):
-    every: NonNegativeInt | None = None
-    """Evaluate every so many steps. Default: at the start and the end only. 0: never."""
-    samples: PositiveInt = 4
-    """Completions for each held-out problem."""

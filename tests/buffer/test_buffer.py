@@ -1,0 +1,244 @@
+import msgspec
+import pytest
+
+from afresh.buffer.snapshot import Snapshot, take_snapshot
+from afresh.buffer.store import Store, Superseded
+from afresh.core.chains import Evaluation
+from afresh.core.errors import AfreshError
+from afresh.core.records import decode, encode
+from support.buffers import Buffer, prompt
+from support.redis_server import RedisServer
+
+MIXED, WRONG, RIGHT = [1, 0, 0, 0], [0] * 4, [1] * 4
+FAR_FUTURE = 1e12
+
+
+@pytest.fixture
+def buffer(redis_url):
+    buffer = Buffer(redis_url, retry_probability=1, max_staleness=2)
+    buffer.open()
+    return buffer
+
+
+def scores(group):
+    return [each.score for each in group.completions]
+
+
+def test_fresh_failures_join_the_group(buffer):
+    assert [buffer.play(WRONG), buffer.play(RIGHT)] == ["retry", "ready"]
+    [group] = buffer.step()
+    assert (scores(group), group.chain_samples, group.chain_reward_sum) == (WRONG + RIGHT, 8, 4)
+    assert buffer.store.redis.hlen(buffer.store.keys.completions) == 0
+
+
+def test_stale_failures_leave_the_group_but_stay_in_the_baseline(buffer):
+    buffer.play(WRONG)
+    buffer.skip_to(1)
+    buffer.play(MIXED)
+    buffer.skip_to(3)
+    [group] = buffer.step()
+    assert (scores(group), group.chain_samples, group.chain_reward_sum) == (MIXED, 8, 1)
+    assert (buffer.counters["tokens_history"], buffer.counters.get("tokens_stale", 0)) == (12, 0)
+
+
+@pytest.mark.parametrize("stale_at", ["submit", "pull"])
+def test_fresh_scores_that_are_all_one_count_as_solved(buffer, stale_at):
+    buffer.play(WRONG)
+    buffer.skip_to(3 if stale_at == "submit" else 1)
+    assert buffer.play(RIGHT) == "ready"
+    buffer.skip_to(3)
+    assert buffer.step() is None
+    assert buffer.counts["solved"] == 1
+
+
+def test_a_stale_group_reopens_with_no_coin_and_is_judged_as_a_first(redis_url):
+    buffer = Buffer(redis_url, retry_probability=0, max_staleness=0)
+    buffer.open()
+    buffer.play(MIXED)
+    buffer.skip_to(1)
+    assert buffer.step() is None
+    assert buffer.counters["stale_length:4"] == 4
+    assert buffer.play([0.5, 0, 0, 0]) == "ready"
+    [group] = buffer.step()
+    assert (scores(group), group.chain_samples, group.chain_reward_sum) == ([0.5, 0, 0, 0], 8, 1.5)
+
+
+def test_a_reopened_chain_must_beat_its_best_fresh_score(buffer):
+    buffer.play(WRONG)
+    buffer.skip_to(2)
+    buffer.play([0.5] * 4)
+    buffer.skip_to(3)
+    assert buffer.step() is None
+    assert [buffer.play([0.5, 0, 0, 0]), buffer.play([0.6, 0, 0, 0])] == ["retry", "ready"]
+
+
+def test_reopening_ends_at_max_rounds(redis_url):
+    buffer = Buffer(redis_url, max_rounds=1, max_staleness=0)
+    buffer.open()
+    buffer.play(MIXED)
+    buffer.skip_to(1)
+    assert (buffer.step(), buffer.counts["given_up"]) == (None, 1)
+
+
+def test_retries_are_leased_before_new_problems(buffer):
+    buffer.open(3)
+    buffer.play(RIGHT)
+    buffer.play(WRONG)
+    assert [lease.chain.prompt.problem.id for lease in buffer.lease(2)] == ["p1", "p2"]
+
+
+def test_verifier_errors_are_left_out_and_three_unscorable_rounds_fail(buffer):
+    assert [buffer.play([1, None, None, None]) for _ in range(2)] == ["retry"] * 2
+    assert buffer.play([0, 0, None, None]) == "retry"
+    assert [buffer.play([None] * 4) for _ in range(3)] == ["retry", "retry", "failed"]
+    buffer.open()
+    buffer.play([1, None, 0, None])
+    [group] = buffer.step()
+    assert (scores(group), group.chain_samples) == ([1, 0], 2)
+
+
+def test_an_expired_lease_is_offered_again_and_its_submit_refused(buffer):
+    [old] = buffer.lease()
+    assert buffer.control.expire(buffer.store.now()) == []
+    assert len(buffer.control.expire(FAR_FUTURE)) == 1
+    [new] = buffer.lease()
+    assert buffer.leases.extend([old]) == {old.chain.id}
+    assert [buffer.submit(old, MIXED), buffer.submit(new, MIXED), buffer.submit(new, MIXED)] == [None, "ready", None]
+    assert buffer.counters["rounds"] == 1
+
+
+def test_progress_extends_a_lease(buffer):
+    [lease] = buffer.lease()
+    deadline = buffer.store.redis.zscore(buffer.store.keys.leased, lease.chain.id)
+    assert buffer.leases.extend([lease]) == set()
+    assert buffer.control.expire(deadline) == []
+
+
+def test_tokens_older_than_the_lease_are_an_error(buffer):
+    buffer.skip_to(2)
+    with pytest.raises(ValueError, match="leased at version 2"):
+        buffer.submit(buffer.lease()[0], MIXED, version=1)
+
+
+@pytest.mark.parametrize(("version", "size"), [(1, 2), (2, 4)])
+def test_a_batch_takes_the_oldest_and_those_at_age_t_up_to_twice_its_size(redis_url, version, size):
+    buffer = Buffer(redis_url, groups=2, max_staleness=2)
+    buffer.open(6)
+    first, *rest = buffer.lease(6)
+    buffer.submit(first, MIXED, version=1)
+    for lease in rest:
+        buffer.submit(lease, MIXED)
+    buffer.skip_to(version)
+    assert [group.prompt.problem.id for group in buffer.step()] == ["p1", "p2", "p3", "p4"][:size]
+
+
+def test_half_a_batch_is_trained_when_the_data_ends(redis_url):
+    buffer = Buffer(redis_url, groups=4)
+    buffer.open(2)
+    first, second = buffer.lease(2)
+    buffer.submit(first, MIXED)
+    assert buffer.pull(last=True) == "lacking"
+    buffer.submit(second, MIXED)
+    assert [buffer.pull(), buffer.pull(last=True), buffer.counts["training"]] == ["lacking", "pulled", 2]
+
+
+@pytest.mark.parametrize(("wait", "trained"), [(True, True), (False, False)])
+def test_a_problem_whose_rounds_outlast_t_steps_is_trained(redis_url, wait, trained):
+    buffer = Buffer(redis_url, max_staleness=2, wait_for_reopened=wait)
+    buffer.open(100)
+    slow, seen = {}, set()
+    for tick in range(60):
+        for lease in buffer.lease(2):
+            if lease.chain.prompt.problem.id == "p0":
+                slow[tick + 8] = lease
+            else:
+                buffer.submit(lease, MIXED)
+        if tick in slow:
+            buffer.submit(slow.pop(tick), MIXED)
+        seen |= {group.prompt.problem.id for group in buffer.step() or []}
+    assert ("p0" in seen) == trained
+    assert len(seen) > 30
+
+
+def test_pull_and_commit_are_idempotent(buffer):
+    buffer.open()
+    buffer.play(MIXED)
+    buffer.play(MIXED)
+    assert [buffer.pull(), buffer.pull(), buffer.counts["training"]] == ["pulled", "pulled", 1]
+    buffer.batches.commit(1, 0)
+    buffer.pull()
+    buffer.batches.commit(1, 0)
+    assert (buffer.version, buffer.counts["trained"], buffer.counts["training"]) == (1, 1, 1)
+
+
+def test_an_older_generation_is_refused(buffer):
+    [lease] = buffer.lease()
+    old = buffer.control
+    buffer.restore(decode(encode(take_snapshot(buffer.store, 1)), Snapshot))
+    assert (buffer.counts["waiting"], buffer.submit(lease, MIXED)) == (1, None)
+    refused = (
+        lambda: buffer.batches.pull(1, 0),
+        lambda: buffer.batches.commit(1, 0),
+        lambda: take_snapshot(buffer.store, 1),
+        lambda: old.open_chains([(9, prompt())], 10),
+    )
+    for call in refused:
+        with pytest.raises(Superseded):
+            call()
+
+
+def test_a_restored_buffer_admits_no_burst(buffer):
+    buffer.open(50)
+    for lease in buffer.lease(50):
+        buffer.submit(lease, MIXED)
+    buffer.restore(take_snapshot(buffer.store, 1))
+    assert (buffer.counts["ready"], buffer.lease(50)) == (3, [])
+
+
+def test_only_the_chain_that_crashes_its_actor_alone_fails(buffer):
+    buffer.open()
+    for _ in range(2):
+        assert len(buffer.lease(2)) == 2
+        assert buffer.control.release("actor", crashed=True) == []
+    assert buffer.lease(2, idle=False) == []
+    [guilty] = buffer.lease(2)
+    assert [chain.id for chain in buffer.control.release("actor", crashed=True)] == [guilty.chain.id]
+    assert (buffer.play(MIXED), buffer.counts["failed"]) == ("ready", 1)
+
+
+def test_an_actor_that_leaves_costs_its_chains_nothing(buffer):
+    for _ in range(5):
+        buffer.lease()
+        buffer.control.release("act", crashed=True)
+        assert buffer.counts["leased"] == 1
+        buffer.control.release("actor", crashed=False)
+    assert buffer.lease()[0].chain.strikes == 0
+
+
+def test_evaluation_rounds_go_to_one_version_and_open_no_chain(buffer):
+    buffer.skip_to(1)
+    buffer.control.open_evaluation([(Evaluation("eval", 1, 4), prompt("held-out"))])
+    assert buffer.lease(version=0)[0].chain.evaluation is None
+    buffer.submit(buffer.lease(version=1)[0], MIXED)
+    [report] = buffer.control.take_rounds()
+    assert (report.problem, report.scores, report.outcome) == ("held-out", MIXED, None)
+    assert (buffer.counts["opened"], buffer.counts["leased"], "samples" in buffer.counters) == (1, 1, False)
+
+
+def test_runs_share_a_server(buffer, redis_url):
+    assert Buffer(redis_url).lease() == []
+    assert len(buffer.lease()) == 1
+
+
+def test_a_newer_record_format_is_refused():
+    with pytest.raises(AfreshError, match="format 2"):
+        decode(msgspec.msgpack.encode((2, {})), Snapshot)
+
+
+def test_a_server_that_evicts_is_refused(tmp_path):
+    server = RedisServer(tmp_path, "--maxmemory-policy", "allkeys-lru")
+    try:
+        with pytest.raises(AfreshError, match="noeviction"):
+            Store(server.url, "run").check_server()
+    finally:
+        server.kill()

@@ -1,0 +1,82 @@
+"""Two real ranks, on gloo."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from afresh.learner import state
+from afresh.learner.sharding import Ranks
+from support.gradients import assert_same_gradient, gradient_of, make_groups, make_trainer
+from support.models import make_model
+
+CASES = {
+    "one micro-batch": ({}, ((1, 3, 20, 60), (2, 2))),
+    "several micro-batches": ({"micro_batch_tokens": 20, "gradient_checkpointing": True}, ((1, 3, 20, 60), (2, 2))),
+    "unequal numbers of passes": ({"micro_batch_tokens": 1}, ((200, 1, 9, 9, 9, 9, 9),)),
+    "lora with kl": ({"lora_rank": 4, "kl": 0.1}, ((1, 3, 20, 60),)),
+}
+
+
+def gradients(folder, ranks):
+    return {
+        name: gradient_of(make_trainer(folder, ranks=ranks, **settings), make_groups(make_model(), lengths))
+        for name, (settings, lengths) in CASES.items()
+    }
+
+
+def step_from(folder, ranks, chunks):
+    trainer = make_trainer(folder, ranks=ranks)
+    state.load_state(trainer, [each.numpy() for each in chunks])
+    trainer.step(make_groups(make_model()), 0, 1e-3)
+    return [torch.from_numpy(each) for each in (*state.weight_chunks(trainer), *state.optimizer_chunks(trainer))]
+
+
+@pytest.fixture(scope="module")
+def two_ranks(tiny_model, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    torch.save(step_from(tiny_model, Ranks(), []), folder / "one.pt")
+    environment = {
+        **os.environ,
+        "PYTHONPATH": os.pathsep.join(sys.path),
+        "GLOO_SOCKET_IFNAME": "lo",
+        "OMP_NUM_THREADS": "1",
+    }
+    ranks = [
+        subprocess.Popen([sys.executable, __file__, tiny_model, folder, str(rank)], env=environment) for rank in (0, 1)
+    ]
+    try:
+        assert [rank.wait(200) for rank in ranks] == [0, 0]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    return torch.load(folder / "two.pt")
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_two_workers_give_the_gradient_of_one(tiny_model, two_ranks, case):
+    settings, lengths = CASES[case]
+    expected = gradient_of(make_trainer(tiny_model, **settings), make_groups(make_model(), lengths))
+    assert_same_gradient(two_ranks["gradients"][case], expected)
+
+
+def test_a_checkpoint_moves_between_worker_counts(tiny_model, two_ranks):
+    from afresh.core.weights import from_chunks
+
+    alone = step_from(tiny_model, Ranks(), step_from(tiny_model, Ranks(), step_from(tiny_model, Ranks(), [])))
+    moved = step_from(tiny_model, Ranks(), two_ranks["state"])
+    expected, found = (dict(from_chunks(each.numpy() for each in chunks)) for chunks in (alone, moved))
+    del expected[state.RANDOM], found[state.RANDOM]
+    torch.testing.assert_close(found, expected, rtol=1e-3, atol=5e-5)
+
+
+if __name__ == "__main__":
+    _, model, place, rank = sys.argv
+    torch.distributed.init_process_group("gloo", f"file://{place}/meeting", rank=int(rank), world_size=2)
+    ranks = Ranks(int(rank), 2)
+    results = {"gradients": gradients(model, ranks), "state": step_from(model, ranks, torch.load(f"{place}/one.pt"))}
+    if rank == "0":
+        torch.save(results, f"{place}/two.pt")
+    torch.distributed.destroy_process_group()

@@ -1,0 +1,89 @@
+"""The loss as its definition reads: one row at a time, full logits, a Python loop over tokens."""
+
+import random
+
+import torch
+
+from afresh.core.config import LearnerConfig, ModelConfig
+from afresh.core.records import Completion, Group, floats, ints, pack_floats, pack_ints
+from afresh.learner.sharding import Ranks
+from afresh.learner.trainer import Sampled, Trainer
+from support.buffers import prompt
+
+CPU = torch.device("cpu")
+
+
+def make_trainer(folder, temperature=1.0, lora_rank=0, ranks=None, device=CPU, dtype="float32", **settings):
+    model, sampled = ModelConfig(name=folder, lora_rank=lora_rank, dtype=dtype), Sampled(temperature, context=512)
+    return Trainer(model, LearnerConfig(**settings), sampled, device, ranks=ranks or Ranks())
+
+
+def own_logprobs(model, prompt_ids, ids, temperature=1.0):
+    logits = model(torch.tensor([[*prompt_ids, *ids]], device=model.device)).logits[0, len(prompt_ids) - 1 : -1]
+    return (logits / temperature).log_softmax(-1)[range(len(ids)), list(ids)]
+
+
+def make_groups(model, lengths=((1, 3, 20, 60), (2, 2), (5, 9, 4)), temperature=1.0, noise=0.7):
+    """Few distinct tokens, so that completions share prefixes too. `noise` takes ratios past every clip."""
+    rng, groups = random.Random(0), []
+    for number, group in enumerate(lengths):
+        prompt_ids = [0, 9, 8, 7, *rng.choices(range(4, 128), k=3 + 5 * number)]
+        completions = []
+        for place, length in enumerate(group):
+            ids = rng.choices([2, 11, 127], k=length)
+            logprobs = [
+                each + rng.gauss(0, noise) for each in own_logprobs(model, prompt_ids, ids, temperature).tolist()
+            ]
+            score = float(place == 0)
+            completions.append(
+                Completion(pack_ints(ids), pack_floats(logprobs), pack_ints([0] * length), "stop", score, score)
+            )
+        groups.append(Group(str(number), prompt(ids=prompt_ids), completions, len(group), 1.0))
+    return groups
+
+
+def plain_gradient(model, groups, temperature=1.0, loss="clipped", kl=0.0, start=None):
+    terms = []
+    for group in groups:
+        mean = sum(each.reward for each in group.completions) / len(group.completions)
+        for each in group.completions:
+            row = (ints(group.prompt.ids).tolist(), ints(each.ids).tolist(), temperature)
+            logprobs = own_logprobs(model, *row)
+            for token, (logprob, sampled) in enumerate(zip(logprobs, floats(each.logprobs).tolist(), strict=True)):
+                term = -objective(logprob, sampled, each.reward - mean, loss)
+                if kl:
+                    q_over_p = (own_logprobs(start, *row)[token].detach() - logprob).exp()
+                    term = term + kl * (q_over_p - 1 - q_over_p.log())
+                terms.append(term)
+    trained = {name: each for name, each in model.named_parameters() if each.requires_grad}
+    return dict(zip(trained, torch.autograd.grad(torch.stack(terms).mean(), list(trained.values())), strict=True))
+
+
+def objective(logprob, sampled, advantage, loss):
+    ratio = (logprob - sampled).exp()
+    if loss == "weighted":
+        return min(ratio.item(), 2.0) * advantage * logprob
+    pessimistic = torch.minimum(ratio * advantage, ratio.clamp(0.8, 1.28) * advantage)
+    return pessimistic.clamp(min=3 * advantage) if advantage < 0 else pessimistic
+
+
+def gradient_of(trainer, groups):
+    """What the optimizer is handed, with clipping out of reach."""
+    from afresh.learner.sharding import whole
+
+    found = {}
+    trainer.config = trainer.config.model_copy(update={"max_gradient_norm": 1e9})
+    hook = trainer.optimizer.register_step_pre_hook(
+        lambda *_: found.update({name: whole(each.grad).cpu().clone() for name, each in trainer.parameters.items()})
+    )
+    trainer.step(groups, 0, learning_rate=0.0)
+    hook.remove()
+    return found
+
+
+def assert_same_gradient(found, expected, tolerance=1e-4):
+    assert found.keys() == expected.keys()
+    scale = max(each.abs().max().item() for each in expected.values())
+    assert scale > 1e-4
+    for name in expected:
+        torch.testing.assert_close(found[name], expected[name].cpu(), rtol=0, atol=tolerance * scale, msg=name)

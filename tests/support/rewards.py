@@ -1,0 +1,36 @@
+"""Rewards for runs on tiny models."""
+
+import os
+import signal
+import time
+
+
+def letter(completion):
+    return float(completion[:1].islower())
+
+
+def coin(completion):
+    """Hard to learn, so rounds stay mixed however long the run."""
+    return float(sum(map(ord, completion)) * 2654435761 >> 13 & 1)
+
+
+def constant(completion, score):
+    return score
+
+
+def slow_for_some(completion, prompt, seconds):
+    if prompt.endswith(" 0"):
+        time.sleep(seconds)
+    return coin(completion)
+
+
+def poison(completion, prompt):
+    """Kills the rollout actor whose pool this worker is in."""
+    if prompt.endswith(" 3"):
+        os.kill(os.getppid(), signal.SIGKILL)
+    return coin(completion)
+
+
+def huge(completion):
+    """A shaped reward past float32."""
+    return {"score": coin(completion), "reward": 1e60 * coin(completion)}
