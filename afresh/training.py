@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import threading
+import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +13,8 @@ from typing import TYPE_CHECKING, Any
 
 import redis
 
-from afresh.buffer.store import Store
+from afresh.buffer.beats import RUN_LEASE_SECONDS, is_supervised
+from afresh.buffer.store import UNREACHABLE, Store
 from afresh.core.config import Config, load_config
 from afresh.core.errors import AfreshError, ConfigError
 from afresh.core.run_folder import RunFolder
@@ -54,6 +56,8 @@ def train(config: Config | Mapping[str, Any] | str | os.PathLike[str]) -> Result
         lock.enter_context(folder.locked())
         services = None if address else stack.enter_context(LocalServices(ray=True, redis=not url))
         plan = _open(config, folder)
+        if url:
+            _check_unclaimed(Store(url, folder.read_record().id))
         stack.enter_context(connected(services.ray_address() if services else str(address), local=bool(services)))
         stack.enter_context(Display(folder))
         stack.enter_context(_stop_on_signals(folder))
@@ -86,6 +90,16 @@ def _check_redis(url: str) -> None:
         Store(url, "check").check_server()
     except (redis.RedisError, ValueError, TypeError) as error:
         raise AfreshError(f"Cannot use the Redis at {redact(url)}: {error}") from None
+
+
+def _check_unclaimed(store: Store) -> None:
+    """A copy or a mirror of a run folder has the same id. A killed supervisor's lease soon lapses."""
+    deadline = time.monotonic() + RUN_LEASE_SECONDS + 1
+    with contextlib.suppress(*UNREACHABLE):
+        while is_supervised(store):
+            if time.monotonic() > deadline:
+                raise AfreshError("This run is already running on this Redis, from another copy of its folder.")
+            time.sleep(0.2)
 
 
 @contextlib.contextmanager

@@ -8,6 +8,8 @@ from msgspec.structs import replace
 from afresh.buffer.store import Store
 from afresh.core.records import decode, encode
 
+RUN_LEASE_SECONDS = 10
+
 
 class Beat(Struct, frozen=True):
     pid: int
@@ -36,8 +38,12 @@ def forget_beat(store: Store, worker: str) -> None:
     store.redis.hdel(store.keys.beats, worker)
 
 
-def renew_run(store: Store, seconds: float) -> None:
-    store.redis.set(store.keys.supervised, 1, px=max(1, int(seconds * 1000)))
+def renew_run(store: Store) -> None:
+    store.redis.set(store.keys.supervised, 1, ex=RUN_LEASE_SECONDS)
+
+
+def is_supervised(store: Store) -> bool:
+    return bool(store.redis.exists(store.keys.supervised))
 
 
 class Orphaned(Exception):

@@ -1,10 +1,12 @@
 """The buffer's part of a checkpoint."""
 
+from collections.abc import Callable
+
 from msgspec import Struct
 
 from afresh.buffer import moves
 from afresh.buffer.store import Change, Store, Superseded, numbers
-from afresh.core.chains import Chain, Outcome
+from afresh.core.chains import Chain, Outcome, Round
 from afresh.core.records import Completion, decode, encode
 
 
@@ -19,16 +21,18 @@ class Snapshot(Struct, frozen=True):
     accepted: list[int] = []
 
 
-def take_snapshot(store: Store, generation: int) -> Snapshot:
-    """The buffer at one instant, between a commit and the next pull."""
+def take_snapshot(store: Store, generation: int, log: Callable[[list[Round]], object] = len) -> Snapshot:
+    """The buffer at one instant, between a commit and the next pull. `log` gets the reports up to that instant."""
     keys = store.keys
     reads = store.redis.pipeline().hgetall(keys.meta).hgetall(keys.counters).hvals(keys.chains)
     reads.zrange(keys.ready, 0, -1).hgetall(keys.completions).lrange(keys.accepted, 0, -1).llen(keys.training)
-    meta, counters, stored, ready_ids, completions, accepted, training = reads.execute()
+    reads.lrange(keys.rounds, 0, -1).delete(keys.rounds)
+    meta, counters, stored, ready_ids, completions, accepted, training, rounds, _ = reads.execute()
     if numbers(meta).get("generation") != generation:
         raise Superseded(f"the buffer has left generation {generation}")
     if training:
         raise ValueError(f"A snapshot is taken between steps, but {training} groups are training.")
+    log([decode(data, Round) for data in rounds])
     chains = [chain for chain in (decode(data, Chain) for data in stored) if not chain.evaluation]
     ready = {id.decode() for id in ready_ids}
     return Snapshot(

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from afresh.buffer.batches import Batches
-from afresh.buffer.beats import Beat, Leash, Orphaned, send_beat
+from afresh.buffer.beats import Beat, Leash, Orphaned, is_supervised, send_beat
 from afresh.buffer.store import UNREACHABLE, Store
 from afresh.core.cpu import keep_freed_memory
 from afresh.core.job import Job
@@ -107,7 +107,7 @@ class LearnerWorker:
             while True:
                 time.sleep(1)
                 try:
-                    leash.check(bool(self._store.redis.exists(self._store.keys.supervised)))
+                    leash.check(is_supervised(self._store))
                 except UNREACHABLE:
                     leash.check(False)
         os._exit(1)

@@ -94,8 +94,9 @@ class Fleet:
 
     def _failed(self, member: Member, error: Exception) -> None:
         cause, reason = cause_of(error), f"{member.name} {summary(error)}"
-        at_first_start = not self._has_served and isinstance(error, ray.exceptions.RayTaskError)
-        if isinstance(cause, AfreshError) or at_first_start:
+        # A restart cannot mend a first start that fails, or a mistake of the user's.
+        raised = isinstance(error, ray.exceptions.RayTaskError)
+        if (raised and not self._has_served) or (isinstance(cause, AfreshError) and member.stage != "starting"):
             raise WorkerFailed(reason, details(error))
         cut_off = isinstance(cause, Orphaned | ray.exceptions.ActorUnavailableError)
         if cut_off or getattr(error, "preempted", False) or node_is_lost(member.node):

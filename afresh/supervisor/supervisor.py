@@ -77,7 +77,7 @@ class Supervisor:
                 reason, counts = str(loss), loss.counts
                 parts.learners.kill()
             except (*UNREACHABLE, Superseded) as loss:
-                reason, counts = f"The buffer was lost ({str(loss).rstrip('.')}).", False
+                reason, counts = f"The buffer was lost ({str(loss).rstrip('.')}).", True
                 if len(parts.learners.names) > 1 or not parts.learners.running:
                     parts.learners.kill()  # a rank may be left waiting in a collective
             upkeep.control = None
@@ -179,8 +179,7 @@ class Supervisor:
     def _checkpoint(self, control: Control) -> bool:
         parts = self._parts
         parts.clock.enter("checkpointing")
-        self._upkeep.take_rounds()
-        snapshot = take_snapshot(parts.store, control.generation)
+        snapshot = take_snapshot(parts.store, control.generation, parts.books.add_rounds)
         try:
             parts.saver.save(snapshot, parts.clock.seconds)
         except OSError as error:
@@ -221,7 +220,7 @@ class Supervisor:
         """In a thread, so that writing a checkpoint does not let it lapse."""
         while not self._ended.is_set():
             with contextlib.suppress(redis.RedisError):
-                renew_run(self._parts.store, seconds=10)
+                renew_run(self._parts.store)
             self._ended.wait(1)
 
 
