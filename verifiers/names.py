@@ -14,6 +14,11 @@ def is_own(name: str) -> bool:
     return ":" in name
 
 
+def is_quick(name: str) -> bool:
+    """Whether a check mostly takes well under a millisecond."""
+    return name in BUILT_IN and name != "code"
+
+
 def check_name(name: str) -> None:
     if name not in BUILT_IN and not is_own(name):
         nearest = max(BUILT_IN, key=lambda valid: difflib.SequenceMatcher(None, name.lower(), valid).ratio())

@@ -1,19 +1,23 @@
 """Grades completions in worker processes, for a caller whose event loop must keep running."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable
+from collections import deque
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from itertools import groupby, islice
 from queue import SimpleQueue
 from typing import TypeVar
 
 from afresh.core.config.verifier import FunctionConfig, VerifierConfig
 from afresh.core.records import Problem, Verdict
-from afresh.verifiers.names import configured, functions_for, is_own
-from afresh.verifiers.process import VerifierError, WorkerProcess
+from afresh.verifiers.names import configured, functions_for, is_own, is_quick
+from afresh.verifiers.process import Check, VerifierError, WorkerProcess
 from afresh.verifiers.weighting import combine
 
 ERRORS_IN_A_ROW = 32
 PROBLEMS_IN_A_ROW = 3  # so that one bad row with a large round is not taken for a broken verifier
+LARGEST_BATCH = 64  # of quick checks in one exchange, which costs as much as several of them
+BATCHES_AHEAD = 16  # for each worker, in `grade_each`
 
 Result = TypeVar("Result")
 
@@ -44,24 +48,48 @@ class VerifierPool:
         """A verdict for each text. Raises VerifierError if the run must stop."""
         if not texts:
             return []
-        functions = functions_for(self._config, problem)
-        results = await _gather(self._grade_with(function, problem, texts) for function in functions)
-        verdicts = [combine(functions, parts) for parts in zip(*results, strict=True)]
-        for verdict in verdicts:
-            self._count(" + ".join(function.name for function in functions), problem, verdict)
-        return verdicts
+        return await self._grade(functions_for(self._config, problem), [(problem, text) for text in texts])
+
+    async def grade_each(self, checks: Iterable[Check]) -> AsyncGenerator[Verdict, None]:
+        """A verdict for each problem and text, in order, with only enough under way to keep the workers busy."""
+        started = deque[asyncio.Task[list[Verdict]]]()
+        try:
+            for functions, alike in groupby(checks, lambda check: functions_for(self._config, check[0])):
+                size = LARGEST_BATCH if all(is_quick(function.name) for function in functions) else 1
+                while batch := list(islice(alike, size)):
+                    started.append(asyncio.create_task(self._grade(functions, batch)))
+                    if len(started) > BATCHES_AHEAD * len(self._workers):
+                        for verdict in await started.popleft():
+                            yield verdict
+            while started:
+                for verdict in await started.popleft():
+                    yield verdict
+        finally:
+            for task in started:
+                task.cancel()
+            await asyncio.gather(*started, return_exceptions=True)
 
     async def close(self) -> None:
         self._closed = True
         await asyncio.to_thread(self._shut_down)
 
-    async def _grade_with(self, function: FunctionConfig, problem: Problem, texts: list[str]) -> list[Verdict]:
-        async def grade(batch: list[str]) -> list[Verdict]:
-            return await self._run(lambda worker: worker.grade(function, problem, batch))
+    async def _grade(self, functions: list[FunctionConfig], checks: list[Check]) -> list[Verdict]:
+        results = await _gather(self._grade_with(function, checks) for function in functions)
+        verdicts = [combine(functions, parts) for parts in zip(*results, strict=True)]
+        name = " + ".join(function.name for function in functions)
+        for (problem, _), verdict in zip(checks, verdicts, strict=True):
+            self._count(name, problem, verdict)
+        return verdicts
+
+    async def _grade_with(self, function: FunctionConfig, checks: list[Check]) -> list[Verdict]:
+        async def grade(batch: list[Check]) -> list[Verdict]:
+            return await self._run(lambda worker: worker.grade(function, batch))
 
         if is_own(function.name) and function.name not in self._takes_round:
             self._takes_round[function.name] = await self._run(lambda worker: worker.load(function))
-        batches = [texts] if self._takes_round.get(function.name) else [[text] for text in texts]
+        # Slow checks go one by one, so that they spread over the workers and can be withdrawn.
+        size = len(checks) if self._takes_round.get(function.name) else LARGEST_BATCH if is_quick(function.name) else 1
+        batches = [checks[start : start + size] for start in range(0, len(checks), size)]
         return [verdict for batch in await _gather(map(grade, batches)) for verdict in batch]
 
     def _count(self, name: str, problem: Problem, verdict: Verdict) -> None:

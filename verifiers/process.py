@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 from contextlib import suppress
+from itertools import groupby
 from typing import Any
 
 import msgspec
@@ -19,6 +20,8 @@ from afresh.verifiers.results import too_slow
 
 LOAD_SECONDS = 600.0  # the user's module may load a model
 GRACE_SECONDS = 1.0  # for checks that keep their own time
+
+Check = tuple[Problem, str]
 
 
 class VerifierError(AfreshError):
@@ -47,7 +50,8 @@ class WorkerProcess:
             try:
                 if not self._process:
                     self._start()
-                self._loaded[key] = self._ask({"function": key}, LOAD_SECONDS)["takes_round"]
+                self._channel.send({"function": key})
+                self._loaded[key] = self._reply(LOAD_SECONDS)["takes_round"]
             except TimeoutError:
                 self.stop()
                 raise VerifierError(f"The verifier {function.name} did not load in {LOAD_SECONDS:g} s.") from None
@@ -55,18 +59,12 @@ class WorkerProcess:
                 raise VerifierError(f"The worker {self.stop()} while loading the verifier {function.name}.") from None
         return self._loaded[key]
 
-    def grade(self, function: FunctionConfig, problem: Problem, texts: list[str]) -> list[Verdict]:
-        takes_round = self.load(function)
-        limit = self._config.timeout * len(texts)
-        request = {"function": function.model_dump_json(), "problem": msgspec.structs.asdict(problem), "texts": texts}
-        try:
-            reply = self._ask(request, limit + GRACE_SECONDS * (takes_round or function.name == "code"))
-        except TimeoutError:
-            self.stop()
-            return [_timed_out(function.name, limit)] * len(texts)
-        except (EOFError, OSError):
-            return [Verdict(error=f"The worker {self.stop()} while running {function.name}.")] * len(texts)
-        return [Verdict(**fields) for fields in reply["verdicts"]]
+    def grade(self, function: FunctionConfig, checks: list[Check]) -> list[Verdict]:
+        """A function that takes a round must be given the checks of one problem."""
+        verdicts: list[Verdict] = []
+        while len(verdicts) < len(checks):
+            verdicts += self._until_failure(function, checks[len(verdicts) :])
+        return verdicts
 
     def stop(self) -> str:
         """Ends the process, and says how it ended."""
@@ -87,6 +85,28 @@ class WorkerProcess:
             if self._process:
                 _kill_group(self._process)
 
+    def _until_failure(self, function: FunctionConfig, checks: list[Check]) -> list[Verdict]:
+        """The checks go out together, but the worker replies after each call, so each has its own time limit."""
+        takes_round = self.load(function)
+        texts_in_call = len(checks) if takes_round else 1
+        limit = self._config.timeout * texts_in_call
+        grace = GRACE_SECONDS * (takes_round or function.name == "code")
+        rounds = [
+            (msgspec.structs.asdict(problem), [text for _, text in alike])
+            for problem, alike in groupby(checks, lambda check: check[0])
+        ]
+        verdicts: list[Verdict] = []
+        try:
+            self._channel.send({"function": function.model_dump_json(), "rounds": rounds})
+            while len(verdicts) < len(checks):
+                verdicts += [Verdict(**fields) for fields in self._reply(limit + grace)["verdicts"]]
+        except TimeoutError:
+            self.stop()
+            verdicts += [_timed_out(function.name, limit)] * texts_in_call
+        except (EOFError, OSError):
+            verdicts += [Verdict(error=f"The worker {self.stop()} while running {function.name}.")] * texts_in_call
+        return verdicts
+
     def _start(self) -> None:
         # -P: a file in the working directory must not stand in for a module of the same name.
         command = [sys.executable, "-P", "-m", "afresh.verifiers.worker", str(os.getpid())]
@@ -100,8 +120,7 @@ class WorkerProcess:
         config = self._config
         self._channel.send({"config": config.model_dump(mode="json"), "shipped": config._shipped, "base": config._base})
 
-    def _ask(self, request: dict[str, Any], seconds: float) -> dict[str, Any]:
-        self._channel.send(request)
+    def _reply(self, seconds: float) -> dict[str, Any]:
         reply = self._channel.receive(seconds)
         while "clock" in reply:
             reply = self._channel.receive(seconds if reply["clock"] else LOAD_SECONDS)

@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -32,15 +32,22 @@ class Worker:
     def __init__(self, config: VerifierConfig) -> None:
         self._config = config
         self._loaded: dict[str, Grade] = {}
+        self._takes_round: dict[str, bool] = {}
 
-    def answer(self, request: dict[str, Any]) -> dict[str, Any]:
+    def replies(self, request: dict[str, Any]) -> Iterator[dict[str, Any]]:
+        """One for each call of a verifier, which tells the pool that the next call has begun."""
+        key = request["function"]
         try:
-            if "texts" not in request:
-                return {"takes_round": self._load(request["function"])}
-            verdicts = self._grade(request["function"], Problem(**request["problem"]), request["texts"])
+            if "rounds" not in request:
+                self._takes_round[key] = self._load(key)
+                yield {"takes_round": self._takes_round[key]}
+                return
+            for fields, texts in request["rounds"]:
+                problem = Problem(**fields)
+                for batch in [texts] if self._takes_round[key] else [[text] for text in texts]:
+                    yield {"verdicts": [_fields(verdict) for verdict in self._grade(key, problem, batch)]}
         except AfreshError as error:
-            return {"fatal": redact(str(error))}
-        return {"verdicts": [_fields(verdict) for verdict in verdicts]}
+            yield {"fatal": redact(str(error))}
 
     def _load(self, key: str) -> bool:
         function = FunctionConfig.model_validate_json(key)
@@ -107,7 +114,8 @@ def main() -> None:
         config._shipped, config._base = setup["shipped"], setup["base"] and Path(setup["base"])
         worker = Worker(config)
         while True:
-            channel.send(worker.answer(channel.receive()))
+            for reply in worker.replies(channel.receive()):
+                channel.send(reply)
     except (EOFError, BrokenPipeError):
         os._exit(0)
 

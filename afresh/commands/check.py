@@ -187,7 +187,7 @@ async def _grade(verifier: VerifierConfig, problems: list[Problem]) -> list[Verd
     pool = VerifierPool(verifier)
     try:
         await pool.start()  # even with nothing to grade: it shows that the user's function loads
-        return await asyncio.gather(*(pool.grade(problem, problem.solution or "") for problem in problems))
+        return [verdict async for verdict in pool.grade_each((problem, problem.solution or "") for problem in problems)]
     finally:
         await pool.close()
 

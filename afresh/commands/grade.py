@@ -5,8 +5,7 @@ from __future__ import annotations
 import asyncio
 import json
 import sys
-from collections import deque
-from collections.abc import AsyncIterator
+from contextlib import aclosing
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -128,29 +127,19 @@ def _text(cell: Any, id: str) -> str:
 
 
 async def _report(config: VerifierConfig, rows: list[Row], as_json: bool) -> Summary:
-    summary = Summary()
-    async for row, verdict in _verdicts(config, rows):
-        summary.add(row, verdict)
-        if as_json:
-            print(json.dumps(_line(row, verdict)))
-    return summary
-
-
-async def _verdicts(config: VerifierConfig, rows: list[Row]) -> AsyncIterator[tuple[Row, Verdict]]:
-    """In order, with only enough under way to keep the workers busy."""
     from afresh.verifiers.pool import VerifierPool
 
-    pool, started = VerifierPool(config), deque[asyncio.Task["Verdict"]]()
+    summary, pool = Summary(), VerifierPool(config)
     try:
-        for place, row in enumerate(rows):
-            for ahead in rows[place + len(started) : place + 16 * config.workers]:
-                started.append(asyncio.create_task(pool.grade(ahead.problem, ahead.completion)))
-            yield row, await started.popleft()
+        async with aclosing(pool.grade_each((row.problem, row.completion) for row in rows)) as verdicts:
+            for row in rows:
+                verdict = await anext(verdicts)
+                summary.add(row, verdict)
+                if as_json:
+                    print(json.dumps(_line(row, verdict)))
     finally:
-        for task in started:
-            task.cancel()
-        await asyncio.gather(*started, return_exceptions=True)
         await pool.close()
+    return summary
 
 
 def _line(row: Row, verdict: Verdict) -> dict[str, Any]:

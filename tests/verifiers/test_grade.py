@@ -1,6 +1,8 @@
 import json
+import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import typer
@@ -70,10 +72,11 @@ def test_bad_files(run, row, message):
         run([row])
 
 
-def test_neither_torch_nor_ray_is_imported(write):
-    file = write(json.dumps(ROWS[0]), "rows.jsonl")
-    script = (
-        "import sys, types; from afresh.commands.grade import grade; "
-        "grade(types.SimpleNamespace(args=[]), sys.argv[1]); assert not {'torch', 'ray', 'sympy'} & {*sys.modules}"
-    )
-    subprocess.run([sys.executable, "-c", script, file], check=True)
+@pytest.mark.parametrize("command", [["grade"], ["check", "--json"]])
+def test_the_installed_command_imports_neither_torch_nor_ray(write, command):
+    file = write(json.dumps({"prompt": "5 + 7?", **ROWS[0]}), "rows.jsonl")
+    environment = os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}  # the workers inherit it
+    program = Path(sys.executable).with_name("afresh")
+    done = subprocess.run([program, *command, file], env=environment, capture_output=True, text=True, check=True)
+    imported = {line.rpartition("|")[2].strip().partition(".")[0] for line in done.stderr.splitlines()}
+    assert imported & {"afresh", "torch", "ray", "transformers", "sympy"} == {"afresh"}

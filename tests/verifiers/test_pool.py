@@ -9,7 +9,7 @@ import pytest
 
 from afresh.core.errors import AfreshError
 from afresh.core.records import Problem
-from afresh.verifiers.pool import ERRORS_IN_A_ROW
+from afresh.verifiers.pool import BATCHES_AHEAD, ERRORS_IN_A_ROW, LARGEST_BATCH
 
 TWELVE = Problem("p", "", "12")
 OBEDIENT = """
@@ -61,9 +61,21 @@ def test_waiting_is_not_checking(with_pool, obedient):
     assert [verdict.score for verdict in verdicts] == [1] * 100
 
 
-def test_a_time_out_that_the_completion_causes_is_a_zero(with_pool):
-    verdict = with_pool(lambda pool: pool.grade(Problem("p", "", "(a+)+b"), "a" * 34), name="regex", timeout=0.3)
-    assert (verdict.score, verdict.error, verdict.details) == (0, None, {"timed_out": 1})
+def test_a_time_out_in_a_batch_is_a_zero_for_that_completion_alone(with_pool):
+    texts = ["ab", "a" * 34, "aab", "a" * 34, "b"]
+    verdicts = with_pool(lambda pool: pool.grade_round(Problem("p", "", "(a+)+b"), texts), name="regex", timeout=0.3)
+    assert [(verdict.score, verdict.error) for verdict in verdicts] == [(score, None) for score in (1, 0, 1, 0, 0)]
+    assert [verdict.details.get("timed_out") for verdict in verdicts] == [None, 1, None, 1, None]
+
+
+def test_a_stream_of_mixed_rows_keeps_its_order(with_pool, obedient):
+    names = [None] * (2 * LARGEST_BATCH + 1) + ["exact", obedient] * BATCHES_AHEAD * 2
+    checks = [(Problem(str(place), "", str(place), name), str(place)) for place, name in enumerate(names)]
+
+    async def use(pool):
+        return [(verdict.answer, verdict.score) async for verdict in pool.grade_each(checks)]
+
+    assert with_pool(use, workers=2) == [(text, 1) for _, text in checks]
 
 
 def test_the_loop_runs_during_a_check_and_a_cancelled_call_mixes_nothing_up(with_pool, obedient, tmp_path):
