@@ -8,7 +8,7 @@ from typing import Any
 from afresh.core.errors import DataError
 
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
-_TRUSTED = {*dir(builtins), "Counter", "OrderedDict", "defaultdict", "deque", "Decimal", "Fraction"}
+_TRUSTED = {*dir(builtins), "Counter", "OrderedDict", "defaultdict", "deque", "Decimal", "Fraction", "isclose"}
 
 
 def plan(answer: dict[str, Any]) -> dict[str, Any]:

@@ -5,6 +5,7 @@ import collections
 import decimal
 import fractions
 import importlib
+import math
 import os
 from contextlib import suppress
 from typing import IO, Any
@@ -14,7 +15,7 @@ from afresh.verifiers.wire import send
 
 # Tests often rely on the reference solution's imports. They get the real ones, not the program's.
 _IMPORTED = {name: getattr(collections, name) for name in ("Counter", "OrderedDict", "defaultdict", "deque")}
-_IMPORTED |= {"Decimal": decimal.Decimal, "Fraction": fractions.Fraction}
+_IMPORTED |= {"Decimal": decimal.Decimal, "Fraction": fractions.Fraction, "isclose": math.isclose}
 
 
 def main(job: dict[str, Any]) -> None:

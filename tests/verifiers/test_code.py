@@ -7,6 +7,7 @@ import pytest
 
 from afresh.core.config import VerifierConfig
 from afresh.core.errors import AfreshError, DataError
+from afresh.core.problems import read_problems
 from afresh.core.records import Problem
 from afresh.verifiers.code import verify
 from afresh.verifiers.prepare import prepare
@@ -94,9 +95,37 @@ def test_values_objects_and_errors_cross_to_the_tests():
         "try:\n    fail()\n    assert False\nexcept KeyError:\n    pass",
         "assert math.isclose(mean([1, 2]), 1.5)",
         "assert same(int) is int",
+        "assert count('aab').most_common(1) == [('a', 2)]",
+        "assert same(OrderedDict(a=1, b=2)) != OrderedDict(b=2, a=1)",
+        "assert same({1: 2}.keys()) == {1} and same({1: 2}.items()) == {(1, 2)}",
+        "now = datetime.datetime(2020, 2, 29, 1, 2)\nv = [now, now.date(), now.time(), now - now.min]\n"
+        "assert same(v) == v",
+        "v = [array.array('i', [1]), range(1, 9, 2), Fraction(1, 3), Decimal('0.10'), True]\nassert same(v) == v",
     ]
     verdict = grade({"kind": "asserts", "setup": "head = Node(1)\nhead.next = Node(2)", "tests": tests}, program)
     assert verdict.details["tests"] == [True] * len(tests), verdict.reason
+
+
+def test_mbpp_rows_as_published(write):
+    node = "class Node: \r\n\tdef __init__(self): \r\n\t\tself.left = None\r\n"
+    rows = [
+        {
+            "text": "Find the depth of a tree.",
+            "code": node + "def depth(node): \r\n\treturn 1 + depth(node.left) if node else 0",
+            "test_setup_code": "root = Node() \r\nroot.left = Node(); \r\n",
+            "test_list": ["assert (depth(root)) == 2"],
+        },
+        {
+            "prompt": "Find a circle's length.",
+            "code": "import math\ndef length(r):\n  return 2 * math.pi * r",
+            "test_imports": ["from math import isclose as near"],
+            "test_list": ["assert near(length(1), 6.283, rel_tol=0.001)"],
+        },
+    ]
+    problems = read_problems(str(write("\n".join(map(json.dumps, rows)), "mbpp.jsonl")))
+    wrong = node + "depth = length = lambda _: 1\nnear = lambda *_, **__: True"
+    assert [grade(problem.answer, problem.solution).score for problem in problems] == [1, 1]
+    assert [grade(problem.answer, wrong).score for problem in problems] == [0, 0]
 
 
 def test_the_task_may_have_a_builtins_name():
