@@ -9,7 +9,6 @@ from afresh.core.problems.cells import Row, RowError, is_blank
 from afresh.core.problems.columns import KNOWN, key
 from afresh.core.problems.files import File
 from afresh.core.problems.layouts import Layout, Recogniser
-from afresh.core.problems.messages import prompt_text
 from afresh.core.problems.sources import open_source
 from afresh.core.problems.tally import Tally
 from afresh.core.problems.template import template_fields
@@ -46,8 +45,6 @@ def _problems(file: File, rows: Iterator[Row], data: DataConfig, require_prompt:
         try:
             layout = recogniser.layout(row.cells)
             problem = build_problem(f"{file.label}:{row.number}", row, layout, data.prompt_template)
-            if require_prompt and is_blank(prompt_text(problem.prompt)):
-                raise RowError("the prompt is empty. Fill it in, or remove the row")
         except RowError as error:
             raise file.error(row.number, error) from None
         file.tally.add(_recognised(layout, problem))

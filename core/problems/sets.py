@@ -71,6 +71,9 @@ class _Survey:
         return [f"{self._name}: {line}" for line in (counts + overlap, *self.tally.lines())]
 
     def _is_usable(self, problem: Problem) -> bool:
+        if is_blank(prompt_text(problem.prompt)):
+            self.tally.add("empty prompts, left out", problem.id)
+            return False
         if problem.answer is None:
             self._empty += 1
             needed = self._needs_answer or _names_built_in(problem)

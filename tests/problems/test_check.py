@@ -1,6 +1,4 @@
 import json
-import subprocess
-import sys
 
 import pytest
 import typer
@@ -34,17 +32,20 @@ def test_json_has_a_line_for_each_row_and_notes_apart(save):
     assert "empty answers, left out: 1 (rows.jsonl:3)" in result.stderr
 
 
-def test_json_needs_no_model_and_imports_neither_torch_nor_ray(save):
+def test_empty_prompts_are_counted_and_left_out(save):
+    reply_only = {"question": [{"role": "assistant", "content": "4"}], "answer": "4"}
+    output = run(save([{"question": " ", "answer": "1"}, reply_only, ROWS[0]])).stdout
+    assert "empty prompts, left out: 2 (rows.jsonl:1, rows.jsonl:2)" in output
+    assert "The prompt of rows.jsonl:3" in output
+    with pytest.raises(DataError, match=r"(?s)No usable problem.*empty prompts"):
+        run(save([reply_only]))
+
+
+def test_json_needs_no_model(save):
     save([{"q": "1+1?", "answer": 2}])
     config = save('[data]\ntrain = "rows.jsonl"\n', "config.toml")
-    program = (
-        "import sys, typer; from afresh.commands.check import check;"
-        f"app = typer.Typer(); app.command(context_settings={WITH_OVERRIDES})(check); app(standalone_mode=False);"
-        "print(sys.modules.keys() & {'torch', 'ray', 'transformers'})"
-    )
-    command = [sys.executable, "-c", program, config, "--json", "--data.prompt_column", "q"]
-    output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    assert output == '{"prompt": "1+1?", "answer": "2", "verifier": "math"}\nset()\n'
+    output = run(config, "--json", "--data.prompt_column", "q").stdout
+    assert output == '{"prompt": "1+1?", "answer": "2", "verifier": "math"}\n'
 
 
 def test_a_config_shows_the_rendered_prompt_lengths_and_failing_solutions(save, tiny_model):

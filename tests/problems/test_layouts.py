@@ -192,7 +192,6 @@ def test_a_template_with_no_column_is_refused(save):
         ({"verifier": 3}, {}, "the verifier must be a name"),
         ({"prompt": ["a", "b"]}, {}, "list of messages"),
         ({"prompt": [{"role": "user", "content": [{"type": "image"}]}]}, {}, "only text"),
-        ({"prompt": [{"role": "assistant", "content": "4"}]}, {}, "the prompt is empty"),
     ],
 )
 def test_a_row_that_cannot_be_trusted_is_refused(read, row, settings, message):

@@ -142,7 +142,6 @@ def test_half_a_character_is_replaced_and_reported(save):
         ("a.jsonl", '\n{"prompt": "\\sqrt 2"}', "a.jsonl:2: .* backslash"),
         ("a.jsonl", JSONL + "[1]", "a.jsonl:4: a row must be an object"),
         ("a.jsonl", '{"prompt": "x", "answer": 1, "answer": 2}', "a.jsonl:1: the key 'answer' appears twice"),
-        ("a.jsonl", JSONL + '{"prompt": " ", "answer": 1}', "a.jsonl:4: the prompt is empty"),
         ("a.jsonl", JSONL.encode("cp1252"), "a.jsonl:2: .* not UTF-8"),
         ("a.jsonl", '{"q": "x", "a": 1}', "a.jsonl:1: none of the columns 'q', 'a' .* data.prompt_column"),
         ("a.jsonl", "", "a.jsonl has no rows"),
