@@ -33,6 +33,9 @@ class Signature:
         return {name: value for name, value in offered.items() if self._takes_any or name in self._names}
 
     def _fault(self) -> str | None:
+        lacking = self._required - self._config.arguments.keys()
+        if trainers := lacking & {"completion_ids", "trainer_state"}:
+            return f"needs {', '.join(sorted(trainers))}, but verifiers see only text. If unused, default it to None."
         if not self._names & {"completion", "text", "completions", "solution_str"}:
             return (
                 "has no parameter for the completion. Write f(completion, answer), verl's "
@@ -40,9 +43,6 @@ class Signature:
             )
         if not self._takes_any and (unknown := self._config.arguments.keys() - self._names):
             return f"does not take the argument {', '.join(sorted(unknown))}."
-        lacking = self._required - self._config.arguments.keys()
-        if self.is_trl and (trainers := lacking & {"completion_ids", "trainer_state"}):
-            return f"needs {', '.join(sorted(trainers))}, but verifiers see only text."
         if self._is_verl and (unset := lacking - {*_VERL}):
             return f"needs {', '.join(sorted(unset))}. Set it in verifier.arguments."
         return None

@@ -138,6 +138,7 @@ def test_results():
         (lambda a, b: 0, {}, "no parameter for the completion"),
         (lambda completion: 0, {"scale": 2}, "does not take the argument scale"),
         (lambda completions, completion_ids: 0, {}, "see only text"),
+        (lambda completion_ids, **columns: 0, {}, "see only text"),
         (lambda solution_str, method: 0, {}, "needs method"),
     ],
 )
