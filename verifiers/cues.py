@@ -29,16 +29,25 @@ HEADING = re.compile(r"\d+[.):] +\**[A-Z]|[A-Z][a-z]+(?: [^\n]*|:?\**)\n\s*\S")
 NEXT_QUESTION = _cue(
     r"^[ #*\[]{0,8}(?:(?:new |next )?(?:question|problem|exercise)|q|user|human|问题|题目|问)(?: ?\d+)?[*\]]{0,3}[:\]]"
 )
+# Working may look like this too, so it counts as a new question only between two statements.
+NEW_TASK = _cue(
+    r"^(?:[ #*]{0,8}(?:example|task|exercise|problem|question)(?: ?\d+)?[*]{0,3}(?:[:.]|$)"
+    r"|(?![^\n]*\b(?:i|we|wait|but|let|check|so|hmm)\b)(?=[^\n]*\d)(?:[^\n?]{1,400}[.,] )?(?:how|what)\b[^\n?]*\? *$)"
+)
 
 # Before a statement or a value.
-SUPPOSED = _cue(r"\b(?:if|whether|suppose|unless)(?: \w+){0,2} \Z|\b(?:if|had) [^.\n]*\b(?:were|had|been)\b[^.\n]*\Z")
+SUPPOSED = _cue(
+    r"\b(?:if|whether|suppose|unless)(?: \w+){0,2} \Z|\b(?:if|had) [^.\n]*\b(?:were|had|been)\b[^.\n]*\Z"
+    r"|\b(?:wrong|incorrect|tempting|naive|mistaken) \Z"
+)
 DENIED = _cue(
     r"(?:\bnot|n't|\bnever|\bcannot|\bthan|answer is at (?:least|most)|不是|不等于|不为)"
     r"(?: (?:be|equal|to|the|think|answer|is))*(?:[ $*]|\\\()*\Z"
 )
 MENTIONED = _cue(
     r"\b(?:page|step|problem|question|chapter|section|figure|table|equation|example|exercise|tried|guess(?:ed)?"
-    r"|mentions|(?:begins|starts) with) [#(]?\Z"
+    r"|mentions|(?:begins|starts) with|rule[sd]? out|(?:exclud|eliminat|reject|discard)\w*|(?:might|could|may) be)"
+    r" [#(]?\Z"
 )
 PREMISE = _cue(
     r"\W*(?:(?:suppose|assume|let|try|step|first,|given|maybe|perhaps|we are (?:given|told)"
@@ -70,12 +79,19 @@ RETRACTED = _cue(
     r"(?: wrong| incorrect|(?: not|n't) (?:right|correct|the answer))\b"
     r"|[^.\n]{0,30}\b(?:it|that|this|which) (?:fails|failed|(?:does|did)(?: not|n't) (?:work|fit))"
 )
+ADMITTED = _cue(
+    r"\b(?:no,? wait|wait,? no|oops|scratch that|correction:|my (?:mistake|bad|error)|on second thoughts?"
+    r"|i(?: have|'ve)? (?:mis\w+|forgot\w*|overlooked|was wrong|made an? (?:\w+ )?(?:mistake|error))"
+    r"|th(?:at|is)(?:'s| is| was) (?:wrong|incorrect|not right))\b|不对|算错了"
+)
+COMPARED = _cue(r"[ *]*(?:\w+ )?(?:less|more|fewer|greater|larger|smaller|higher|lower) than\b")
 # The sentence goes on to something other than a result.
 DIGRESSION = _cue(r";|\b(?:but|however|although|and i|(?:in|from|of) the (?:question|problem))\b|但是")
 REVISED = _cue(r"\b(?:it is|it's|(?:it|that) (?:should|must) be|make that|i meant?)\b(?: actually| really)? |应该是")
 UNFINISHED = _cue(
-    r"\b(?:(?:do not|don't) know|not sure|unsure|no idea|give up|stuck|not enough information|lost track|unclear"
-    r"|(?:too|is) (?:hard|difficult)|beyond me|(?:do not|don't) (?:see|understand)|no way to"
+    r"\b(?:(?:do not|don't) know|not sure|unsure|no idea|give up|stuck|(?:not enough|more|insufficient) (?:information|data)"
+    r"|lost track|unclear|(?:too|is) (?:hard|difficult)|beyond me"
+    r"|(?:do not|don't) (?:see|understand)|no way to"
     r"|(?:can ?not|can't|could not|couldn't|unable to) (?:\w+ )?(?:solve|go|find|work|say|tell|determine|finish|answer"
     r"|continue|figure|decide|choose|get|see|compute|proceed)\w*|let me(?! know)|let's|let us"
     r"|(?:we|i)(?: still| now| first)? (?:need|have) to)\b|不知道|无法|不会|不确定"

@@ -158,9 +158,9 @@ def _is_no_number(text: str) -> bool:
 
 
 def _grid(text: str) -> list[list[str]] | None:
-    """A matrix, or a tuple as a column."""
+    """A matrix, a list of rows, or a tuple as a column."""
     entries = bracketed(text)
-    return matrix(text) or (entries and [[entry] for entry in entries[1]])
+    return matrix(text) or (entries and [(bracketed(entry) or ("", [entry]))[1] for entry in entries[1]])
 
 
 def _names_differ(items: list[str]) -> bool:

@@ -11,14 +11,21 @@ from afresh.verifiers.statements import TAGGED, Answers, Reader, Statement, foll
 
 MOST_ALTERNATIVES = 20
 _SENTENCE_START = re.compile(r"(?<!\b[ap]\.m)[.!?]\s+|[。\n]")
-_WORDS = re.compile(r"\(?[^\W\d][\w'-]*\)?(?: [^\W\d][\w'-]*){0,5}?(?=\s*(?:[,*]|$| because| since))")
+_WORDS = re.compile(r"\(?[^\W\d][\w'-]*\)?(?: [^\W\d][\w'-]*){0,5}?(?=\s*(?:,|\*+(?![\w$\\(*-])|$| because| since))")
 _SO_IT_IS = re.compile(
     r"^(?:so|thus|hence|therefore)\b[^.\n]{0,80} (?:is|be|are) (?=\**(?!correct|right|true)\w+\W*$)", re.I
 )
 _BARE = re.compile(r"[-* ]*[\d.]+\s*")
 _SENTENCE = re.compile(r"\s*(?:(?:[^\W\d]{2,},? +){2}|[一-鿿]{2})")
 _PREPOSITION = re.compile(r" (?:after|because|since|in|for|over|on|per|when|from|at|among|out of|with) |\(")
-_VERB = re.compile(r"\b(?:is|are|was|were|be|has|have|so|gets?|gives?|makes?|equals?|comes?|costs?|total)\b|,")
+_VERB = re.compile(
+    r"\b(?:is|are|was|were|be|has|have|so|total|(?:get|give|make|equal|come|cost|leave|result|yield|end|arrive)s?)\b|,"
+)
+# What follows the main clause only says when or why it holds.
+_CONDITION = re.compile(
+    r",? (?:(?:(?:and|which) (?:\w+ ){0,2})?(?:attained|achieved|reached|occurs|occurring)"
+    r"|when(?:ever)?|because|since)\b|,(?:此时|当|其中|因为)"
+)
 
 
 class MathReader(Reader):
@@ -31,7 +38,7 @@ class MathReader(Reader):
         if TAGGED in sentence or any(boxes(sentence)) or text.startswith("?", len(sentence)):
             return None
         if value := _leading(sentence):
-            return Statement(0, value.end, (value.text,))
+            return None if cues.COMPARED.match(sentence, value.end) else Statement(0, value.end, (value.text,))
         if cues.COMMENT.match(sentence.removeprefix("that ")):
             return None
         words = _WORDS.match(sentence)
@@ -47,6 +54,8 @@ class MathReader(Reader):
         revised = cues.REVISED.search(rest, 0, 200)
         if revised and cues.CORRECTION.search(rest, 0, revised.end()) and (value := _opening(rest[revised.end() :])):
             answers, rest = (value.text,), rest[revised.end() + value.end :]
+        elif (admitted := cues.ADMITTED.search(rest, 0, 200)) and (mended := self.unstated(rest[admitted.end() :])):
+            return mended if values(mended[-1]) else answers
         return super().afterthought((*answers, *_alternatives(rest)), rest)
 
     def unstated(self, text: str) -> Answers:
@@ -64,7 +73,7 @@ class MathReader(Reader):
             if found := values(sentence):
                 return _concluding(sentence, found)
         bare = _SO_IT_IS.sub("", sentences[-1] if sentences and _SO_IT_IS.match(sentences[-1]) else text)
-        bare = bare.strip(" \n.*。")
+        bare = re.split("[是为]", bare)[-1].strip(" \n.*。")
         return (bare,) if len(bare.split()) <= 2 and _WORDS.fullmatch(bare) else ()
 
     def in_tags(self, content: str) -> Answers:
@@ -111,6 +120,10 @@ def _alternatives(rest: str) -> list[str]:
 
 
 def _concluding(sentence: str, found: list[Value]) -> Answers:
+    if condition := _CONDITION.search(sentence, found[0].end):
+        main = [value for value in found if value.end <= condition.start()]
+        if not re.search(r"\b(?:so|thus|therefore|hence|then)\b|所以|因此", sentence[condition.end() :]):
+            sentence, found = sentence[: condition.start()] + ".", main
     unmeant = (cues.DENIED, cues.MENTIONED)
     found = [value for value in found if not any(follows(cue, sentence, value.start) for cue in unmeant)]
     if not found or cues.PREMISE.match(sentence) or cues.RETRACTED.match(sentence, found[-1].end):

@@ -36,6 +36,7 @@ _REWRITES = [
         (r"(?<=[\w)])\*\*(?=[\d(-])", "^"),
         (r"\*\*|`|(?<!\\)\\[()\[\]]|\\?\$|[€£¥₹]|\\(?:euro|pounds|displaystyle|left|right|[bB]igg?[lr]?)(?![a-z])", ""),
         (r"\\(?:[dtcs]|nice)frac", r"\\frac"),
+        (r"\\(?:[hv]?phantom|hspace)\{[^{}]*\}", " "),
         (r"\\[dt]binom", r"\\binom"),
         (r"(?<=\d)(?:\{,\}|,\\!\s*|\\[,; ]\s*)(?=\d{3}(?!\d))", ""),
         (r"\{,\}", "."),

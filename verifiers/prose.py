@@ -26,7 +26,8 @@ _IN_WORDS = [
     (re.compile(pattern), symbols)
     for pattern, symbols in [
         (r"<<[^<>\n]{1,80}>>", ""),  # GSM8K's calculator notes
-        (r"(?:the )?square root of (?=\d)", "√"),
+        (r"the square root of (?=\d)", "√"),  # apart, as a fixed start is found many times faster
+        (r"square root of (?=\d)", "√"),
         (r" plus (?<=\d plus )(?=[\d√])", " + "),
         (r" minus (?<=\d minus )(?=[\d√])", " - "),
         (r" times (?<=\d times )(?=[\d√]|pi\b)", " × "),

@@ -9,7 +9,7 @@ from afresh.core.records import Problem, Verdict
 
 _THINK_TAG = re.compile(r"<(/?)think(?:ing)?>")
 _END_OF_TURN = re.compile(r"<\|(?:im_end|endoftext|end_of_text|eot_id|end)\|>|<end_of_turn>|</s>|<｜end▁of▁sentence｜>")
-_BOX = re.compile(r"\\(?:boxed|fbox|framebox)(?![a-zA-Z])\s*")
+_BOX = re.compile(r"\\(?:boxed|fbox|framebox|bbox)(?![a-zA-Z])(?:\[[^\]]{0,60}\](?=\{))?\s*")
 _BRACE = re.compile(r"\\.|[{}]", re.S)
 _UNBRACED = re.compile(r"[^\s$]*")
 ANSWER_TAG = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.S | re.I)
@@ -19,6 +19,7 @@ def visible(text: str) -> str:
     """`text` without its thinking. A block may be opened by the chat template, or never be closed."""
     if end := _END_OF_TURN.search(text):
         text = text[: end.start()]
+    text = text.replace("<|begin_of_box|>", "\\boxed{").replace("<|end_of_box|>", "}")  # GLM's box
     kept: list[str] = []
     position, thinking = 0, False
     for tag in _THINK_TAG.finditer(text):

@@ -32,6 +32,9 @@ class Reader:
                 return self.final(before)
         if not found:
             return self.unstated(text)
+        if len(found) > 1 and (task := cues.NEW_TASK.search(text, found[0].end, found[-1].start)):
+            found = [item for item in found if item.start < task.start()]
+            text = text[: task.start()]
         found = [item for item in found if "".join(item.answers).strip() and not follows(cues.DENIED, text, item.start)]
         if not found:
             return ()

@@ -42,6 +42,7 @@ def members(text: str, thousands: bool = True) -> list[str]:
         text = _THOUSANDS.sub(lambda match: match[0].replace(",", ""), text)
     text = re.sub(r"^[a-z] ?(?:\\in ?\\mathbb\{R\} ?)?(?:\\mid|[|:]) ?", "", text)  # {x | x > 2}
     text = _intersected(text)
+    text = re.sub(r"^[a-z] ?\\ne ([^,=]+)$", r"(-\\infty,\1),(\1,\\infty)", text)
     items = []
     for item in filter(None, split(text, _LIST)):
         signs = ("+-", "-+") if re.search(r"\\(?:pm|mp)\b", item) else ("",)
