@@ -1,5 +1,7 @@
 """What a failure means: its one line, and whether the run goes on."""
 
+import re
+
 import ray
 
 from afresh.core.errors import AfreshError
@@ -52,4 +54,5 @@ def summary(error: BaseException) -> str:
 
 
 def details(error: BaseException) -> str:
-    return error.traceback_str if isinstance(error, ray.exceptions.RayTaskError) else str(error)
+    """With the worker's traceback, and without Ray's colours."""
+    return re.sub(r"\x1b\[\d+m", "", str(error))
