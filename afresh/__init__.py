@@ -4,11 +4,16 @@ The names here are the public API. Every other module is internal.
 """
 
 from importlib import import_module
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from afresh.core.errors import AfreshError
     from afresh.training import Result, train
+
+# Run from a clone, Python and Ray's workers find this folder before the installed one. The other parts lie beside it.
+if not (Path(__file__).parent / "core").is_dir():
+    __path__.append(str(Path(__file__).parent.parent))
 
 __all__ = ["AfreshError", "Result", "train"]
 _HOMES = {"AfreshError": "core.errors", "Result": "training", "train": "training"}

@@ -17,6 +17,7 @@ from afresh.buffer.beats import RUN_LEASE_SECONDS, is_supervised
 from afresh.buffer.store import UNREACHABLE, Store
 from afresh.core.config import Config, load_config
 from afresh.core.errors import AfreshError, ConfigError
+from afresh.core.imports import heavy_imports
 from afresh.core.run_folder import RunFolder
 from afresh.core.secrets import redact
 from afresh.core.text import printable
@@ -75,8 +76,9 @@ def train(config: Config | Mapping[str, Any] | str | os.PathLike[str]) -> Result
 
 
 def _open(config: Config, folder: RunFolder) -> "Plan":
-    from afresh.supervisor.opening import open_run
-    from afresh.supervisor.plan import make_plan
+    with heavy_imports():
+        from afresh.supervisor.opening import open_run
+        from afresh.supervisor.plan import make_plan
 
     plan = make_plan(config)
     record = open_run(plan, folder)

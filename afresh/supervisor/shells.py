@@ -1,6 +1,7 @@
 """Ray's actors: thin shells around plain classes. Each imports its part in its own process."""
 
 import asyncio
+import gc
 import itertools
 import os
 from collections.abc import Sequence
@@ -9,12 +10,19 @@ from typing import TYPE_CHECKING, Any
 import ray
 
 from afresh.core.config import VerifierConfig
+from afresh.core.imports import heavy_imports
 from afresh.core.job import Job
 from afresh.core.records import Problem, Verdict
 
 if TYPE_CHECKING:
     from afresh.actors.engine import Hardware
     from afresh.core.weights import Weights
+
+
+def _import_libraries() -> None:
+    with heavy_imports():
+        import transformers.modeling_utils  # noqa: F401
+    gc.freeze()  # or every full collection would walk them again
 
 
 class Shelf:
@@ -36,6 +44,7 @@ class RolloutShell:
         return str(ray.get_runtime_context().get_node_id())
 
     async def start(self, job: Job, name: str, hardware: "Hardware", shelf: Any, verifiers: Sequence[Any]) -> str:
+        _import_libraries()
         from afresh.actors.engine import start_engine
         from afresh.actors.rollout import RolloutActor
         from afresh.actors.rounds import Rounds
@@ -78,6 +87,7 @@ class LearnerShell:
         return ray.get_runtime_context().get_node_id(), os.getpid()
 
     def open(self) -> None:
+        _import_libraries()
         from afresh.learner.worker import LearnerWorker
 
         self._worker = LearnerWorker(*self._arguments)
