@@ -12,11 +12,12 @@ from afresh.core.weights import Weights
 @dataclass(frozen=True)
 class Sampling:
     max_tokens: int
-    temperature: float = 1.0
+    temperature: float = 1.0  # 0: greedy, for evaluation, whose log-probs nothing reads
     top_p: float = 1.0
     top_k: int = 0
     stop: tuple[str, ...] = ()
     stop_ids: frozenset[int] = frozenset()
+    loop_repeats: int = 0  # cut a loop off after this many, with the finish "length". 0: never
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from afresh.actors.engine import Request, Sampling
+from afresh.actors.loops import ends_in_loop
 from afresh.core.records import Completion, Finish, pack_floats, pack_ints
 
 
@@ -29,7 +30,9 @@ class Stream:
         sampling = self.request.sampling
         if token in sampling.stop_ids or self._shows(sampling.stop, text):
             self.finish = "stop"
-        elif len(self.ids) == sampling.max_tokens:
+        elif len(self.ids) == sampling.max_tokens or (
+            sampling.loop_repeats and ends_in_loop(self.ids, sampling.loop_repeats)
+        ):
             self.finish = "length"
 
     def completion(self) -> Completion:
@@ -47,7 +50,9 @@ class Stream:
 
 def draw(logits: Tensor, streams: Sequence[Stream]) -> tuple[list[int], list[float]]:
     """A token for each stream, and its log-prob before any truncation."""
-    temperatures = logits.new_tensor([stream.request.sampling.temperature for stream in streams], dtype=torch.float32)
+    temperatures = logits.new_tensor(
+        [stream.request.sampling.temperature or 1 for stream in streams], dtype=torch.float32
+    )
     logprobs = (logits.float() / temperatures[:, None]).log_softmax(-1)
     weights = logprobs.exp()
     for row, stream in zip(weights, streams, strict=True):
@@ -62,7 +67,8 @@ def draw(logits: Tensor, streams: Sequence[Stream]) -> tuple[list[int], list[flo
 
 
 def _truncate(weights: Tensor, sampling: Sampling) -> None:
-    if sampling.top_k or sampling.top_p < 1:
-        top, tokens = weights.topk(min(sampling.top_k or len(weights), len(weights)))
+    top_k = sampling.top_k if sampling.temperature else 1
+    if top_k or sampling.top_p < 1:
+        top, tokens = weights.topk(min(top_k or len(weights), len(weights)))
         kept = top.cumsum(0) - top < sampling.top_p * top.sum()
         weights.zero_().scatter_(0, tokens, top * kept)

@@ -9,13 +9,15 @@ from typing import Any, Self
 
 from safetensors.torch import save_file
 
-from afresh.actors import vllm_settings
+from afresh.actors import loops, vllm_settings
 from afresh.actors.engine import Hardware, Request
 from afresh.core.errors import AfreshError, ConfigError
 from afresh.core.job import Job
 from afresh.core.models import adapter_config, adapter_file_name
-from afresh.core.records import Completion, pack_floats, pack_ints
+from afresh.core.records import Completion, Finish, pack_floats, pack_ints
 from afresh.core.weights import Weights, from_chunks
+
+_FINISHES: dict[str, Finish] = {"stop": "stop", "length": "length", "repetition": "length"}
 
 
 class VllmEngine:
@@ -101,9 +103,10 @@ class VllmEngine:
 
 def _parameters(request: Request) -> Any:
     from vllm import SamplingParams
-    from vllm.sampling_params import RequestOutputKind
+    from vllm.sampling_params import RepetitionDetectionParams, RequestOutputKind
 
     sampling = request.sampling
+    loop = sampling.loop_repeats and RepetitionDetectionParams(loops.LONGEST, loops.SHORTEST, sampling.loop_repeats)
     return SamplingParams(
         n=request.count,
         seed=request.seed,
@@ -114,6 +117,7 @@ def _parameters(request: Request) -> Any:
         stop=list(sampling.stop),
         stop_token_ids=sorted(sampling.stop_ids),
         ignore_eos=True,  # the stop ids hold the end tokens, as they do for the other engine
+        repetition_detection=loop or None,
         detokenize=bool(sampling.stop),
         logprobs=0,
         flat_logprobs=True,
@@ -122,7 +126,7 @@ def _parameters(request: Request) -> Any:
 
 
 def _completion(ids: list[int], logprobs: list[float], last: Any) -> Completion:
-    if last.finish_reason not in ("stop", "length") or len(logprobs) != len(ids):
+    if last.finish_reason not in _FINISHES or len(logprobs) != len(ids):
         raise RuntimeError(
             f"vLLM gave {len(ids)} tokens and {len(logprobs)} log-probs, ending in {last.finish_reason}."
         )
@@ -131,7 +135,7 @@ def _completion(ids: list[int], logprobs: list[float], last: Any) -> Completion:
         for span in last.weight_versions
         for _ in range(span.start, span.end)
     ]
-    return Completion(pack_ints(ids), pack_floats(logprobs), pack_ints(versions), last.finish_reason)
+    return Completion(pack_ints(ids), pack_floats(logprobs), pack_ints(versions), _FINISHES[last.finish_reason])
 
 
 def _root_cause(error: Exception) -> str:

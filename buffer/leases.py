@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from afresh.buffer import moves, rule
 from afresh.buffer.admission import WINDOW, State, admitted
 from afresh.buffer.store import Change, Store, completion_fields
-from afresh.core.chains import Chain, Outcome, Rollout, Round
+from afresh.core.chains import Chain, Outcome, Rollout, Round, reference_of
 from afresh.core.config import BufferConfig
 from afresh.core.records import Completion, decode, encode
 
@@ -69,7 +69,15 @@ class Leases:
             self._record(change, chain, completions, rollouts, outcome)
         problem = chain.prompt.problem
         report = Round(
-            chain.id, problem.id, chain.rounds + 1, outcome, problem.prompt, [*rollouts], self._actor, chain.evaluation
+            chain.id,
+            problem.id,
+            chain.rounds + 1,
+            outcome,
+            problem.prompt,
+            [*rollouts],
+            self._actor,
+            chain.evaluation,
+            reference_of(problem),
         )
         change.write("RPUSH", keys.rounds, encode(report))
         return (outcome or Outcome.SOLVED) if self._store.apply(change) else None

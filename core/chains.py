@@ -1,14 +1,16 @@
 """A chain, and what is reported of each of its rounds."""
 
 import hashlib
+import json
 from enum import StrEnum
 from typing import Any, Literal
 
 from msgspec import Struct
 
-from afresh.core.records import Finish, Prompt, Verdict
+from afresh.core.records import Finish, Problem, Prompt, Verdict
 
 Fate = Literal["complete", "ended_early", "truncated", "repetitive", "no_answer", "verifier_error"]
+LONGEST_REFERENCE = 1000  # characters: a problem's tests can be megabytes
 
 
 class Outcome(StrEnum):
@@ -66,6 +68,12 @@ class Rollout(Struct, frozen=True):
     newest_version: int
     verdict: Verdict
     fate: Fate = "complete"
+    dropped: bool = False  # for its fate
+
+    @property
+    def counts(self) -> bool:
+        """In the rule, the baseline and the loss."""
+        return self.verdict.error is None and not self.dropped
 
 
 class Round(Struct, frozen=True, omit_defaults=True):
@@ -79,10 +87,17 @@ class Round(Struct, frozen=True, omit_defaults=True):
     rollouts: list[Rollout]
     actor: str = ""
     evaluation: Evaluation | None = None
+    reference: str = ""  # the problem's answer, for a reader
 
     @property
     def scores(self) -> list[float]:
         return [rollout.verdict.score for rollout in self.rollouts if rollout.verdict.error is None]
+
+
+def reference_of(problem: Problem) -> str:
+    answer = "" if problem.answer is None else problem.answer
+    text = answer if isinstance(answer, str) else json.dumps(answer, ensure_ascii=False, default=str)
+    return text if len(text) <= LONGEST_REFERENCE else text[:LONGEST_REFERENCE] + "…"
 
 
 def seed_of(*parts: object) -> int:

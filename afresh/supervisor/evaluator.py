@@ -33,7 +33,7 @@ class Evaluator:
         self._open = Evaluated(step=version, seconds=seconds, tokens=tokens, sets={name: [] for name in self._sets})
         control.open_evaluation(
             [
-                (Evaluation(name, version, self._config.samples), each)
+                (Evaluation(name, version, self._config.samples_of(name)), each)
                 for name in self._sets
                 for each in self._sets[name]
             ]

@@ -28,13 +28,19 @@ class Plan:
 
 
 def make_plan(config: Config) -> Plan:
-    tokenizer, limit, max_tokens = load_tokenizer(config.model), model_context(config.model), config.rollout.max_tokens
+    tokenizer, limit = load_tokenizer(config.model), model_context(config.model)
+    max_tokens = config.eval.longest_completion(config.rollout)
     if limit and max_tokens >= limit:
+        section = "rollout" if max_tokens == config.rollout.max_tokens else "eval"
         raise ConfigError(
-            f"rollout.max_tokens = {max_tokens} leaves no room for a prompt in the model's {limit} tokens."
+            f"{section}.max_tokens = {max_tokens} leaves no room for a prompt in the model's {limit} tokens."
         )
     needs_answer = not all(is_own(function.name) for function in configured(config.verifier))
     data = load_dataset(config.data, tokenizer, limit and limit - max_tokens, config.run.seed, needs_answer)
+    if unknown := config.eval.unknown_set(data.eval):
+        raise ConfigError(
+            f"eval.sets.{unknown} names no set of data.eval, which has: {', '.join(data.eval) or 'none'}."
+        )
     longest, verifiers, common = 0, set(), ints(data.train[0].ids)
     for prompts in (data.train, *data.eval.values()):
         for prompt in prompts:

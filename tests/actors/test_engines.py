@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from afresh.actors.engine import Hardware, Request, Sampling, start_engine
+from afresh.actors.loops import ends_in_loop
 from afresh.core.config import load_config
 from afresh.core.job import Job
 from afresh.core.models import add_adapter, load_model
@@ -145,6 +146,19 @@ def test_a_stop_string_may_span_tokens(bench):
             break
     [stopped] = bench.sample(count=1, max_tokens=12, seed=seed, stop=(tokenizer.decode(ids[4:7]),))
     assert (ints(stopped.ids).tolist(), stopped.finish) == (ids[:7], "stop")
+
+
+def test_greedy_takes_the_likeliest_token_and_a_loop_is_cut_where_it_closes(bench):
+    def greedy(prompt, seed, **sampling):
+        [completion] = bench.run(bench.engine.sample(Request(prompt, 1, Sampling(200, 0.0, **sampling), seed)))
+        return ints(completion.ids).tolist(), completion.finish
+
+    assert greedy(PROMPT, 0)[0][0] == bench.next_token().argmax()
+    for prompt in ([token] * 3 for token in range(4, 40)):
+        whole, _ = greedy(prompt, 0)
+        if closes := [end for end in range(200) if ends_in_loop(whole[:end], 2)]:
+            break
+    assert greedy(prompt, 1, loop_repeats=2) == (whole[: closes[0]], "length")
 
 
 def test_weights_change_under_requests_in_flight(bench):

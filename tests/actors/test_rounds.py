@@ -18,7 +18,7 @@ PROMPT = Prompt(Problem("p", "?"), pack_ints([0, 9]), lead="A ")
 
 class Grader:
     async def grade_round(self, problem, texts):
-        return [Verdict(error="broken") if "!" in text else Verdict(float(text == "A cat"), 0.5) for text in texts]
+        return [Verdict(error="broken") if "!" in text else Verdict(float(text == "A cat"), 0.75) for text in texts]
 
 
 def score(sampled, **rollout):
@@ -43,7 +43,7 @@ def test_just_the_sampled_ids_reach_the_loss():
 
 def test_a_verifier_error_is_reported_and_left_out():
     completions, rollouts = score([CAT, TOKENIZER.convert_tokens_to_ids(["!"])])
-    assert [(each.score, each.reward) for each in completions] == [(1, 0.5)]
+    assert [(each.score, each.reward) for each in completions] == [(1, 0.75)]
     assert [each.verdict.error for each in rollouts] == [None, "broken"]
 
 

@@ -1,0 +1,103 @@
+"""Each rollout's fate, and what the fates and the shaping do to a round. Scores are never changed."""
+
+import re
+from bisect import bisect_left
+from collections.abc import Iterable, Sequence
+
+from msgspec.structs import replace
+
+from afresh.actors.loops import has_loop
+from afresh.core.chains import Fate, Rollout
+from afresh.core.config import FatesConfig
+from afresh.core.records import Completion, Verdict, ints
+
+REACH = 0.45  # of the way to the next score: under a half, so that two rewards never meet
+LONGEST_REFUSAL = 400  # characters; a longer reply has made an attempt
+
+_REFUSAL = re.compile(
+    r"\W*(?:(?:I['’]m|I am) (?:sorry|afraid)|sorry|I apologi[sz]e|unfortunately|as an AI[\w ]*)?\W*(?:but )?"
+    r"I(?:(?: can['’]?t| can ?not| won['’]t| will not|(?:['’]m| am) (?:unable|not able) to) "
+    r"(?:help|assist|answer|solve|provide|comply|do (?:that|this))| (?:do not|don['’]t) know)\b",
+    re.I,
+)
+_STEP_END = re.compile(r"\n|(?<=[.!?])\s+|(?<=[。！？])")
+_TAG = re.compile(r"</?\w+>")
+
+
+def fate_of(
+    completion: Completion, reply: str, verdict: Verdict, config: FatesConfig, stop_ids: frozenset[int]
+) -> Fate:
+    """`reply` is the completion's own text, without the prefill."""
+    if verdict.error is not None:
+        return "verifier_error"
+    ids, cut_off = ints(completion.ids), completion.finish == "length"
+    if not cut_off and len(ids) - (int(ids[-1]) in stop_ids) < config.min_tokens:
+        return "ended_early"
+    if verdict.score > 0:
+        return "complete"
+    if refuses(reply):
+        return "no_answer"
+    if verdict.answer:
+        return "complete"
+    if has_loop(ids, config.loop_repeats):
+        return "repetitive"
+    if cut_off:
+        return "truncated"
+    return "no_answer" if verdict.answer is None else "complete"
+
+
+def refuses(reply: str) -> bool:
+    said = reply.rpartition("</think>")[2].strip()
+    return len(said) <= LONGEST_REFUSAL and bool(_REFUSAL.match(said))
+
+
+def reasoning_steps(reply: str) -> int:
+    """Distinct lines or sentences, but for the last, which gives the answer. A list's "1." is none."""
+    pieces = [" ".join(piece.split()) for piece in _STEP_END.split(_TAG.sub("\n", reply)) if piece.strip()]
+    return len({piece for piece in pieces[:-1] if sum(map(str.isalnum, piece)) >= 3})
+
+
+def treated(rollouts: Sequence[Rollout], config: FatesConfig, lead: str, levels: Iterable[float]) -> list[Rollout]:
+    """A training round with its final rewards. `levels` are scores that other rounds of its group may have."""
+    graded = [each for each in rollouts if each.fate != "verifier_error"]
+    dead = sum(each.fate != "complete" for each in graded) / max(1, len(graded))
+    shaped = [_shaped(each, config, lead, dead) for each in rollouts]
+    kept = [each.verdict for each in shaped if each.counts]
+    scale = shaping_scale([each.score for each in kept], [each.reward for each in kept], levels)
+    if scale == 1:
+        return shaped
+    return [rewarded(each, each.verdict.score + scale * (each.verdict.reward - each.verdict.score)) for each in shaped]
+
+
+def shaping_scale(scores: Sequence[float], rewards: Sequence[float], levels: Iterable[float] = ()) -> float:
+    """The largest factor on all shaping, up to 1, that leaves each reward nearest to its own score.
+
+    Rounds are shaped one by one and trained together, so an order within this round would not be enough.
+    """
+    known, scale = sorted({0.0, 1.0, *scores, *levels}), 1.0
+    for score, reward in zip(scores, rewards, strict=True):
+        neighbour = bisect_left(known, score) + (1 if reward > score else -1)
+        if reward != score and 0 <= neighbour < len(known):
+            scale = min(scale, REACH * (known[neighbour] - score) / (reward - score))
+    return scale
+
+
+def rewarded(rollout: Rollout, reward: float) -> Rollout:
+    return replace(rollout, verdict=replace(rollout.verdict, reward=reward))
+
+
+def _shaped(rollout: Rollout, config: FatesConfig, lead: str, dead: float) -> Rollout:
+    if rollout.fate == "verifier_error":
+        return rollout
+    reward, treatment = rollout.verdict.reward, config.treatment(rollout.fate)
+    if dead > treatment.dead_over:
+        if treatment.drop:
+            return replace(rollout, dropped=True)
+        reward -= treatment.penalty
+    # Whatever its fate: a guess must not escape by being short enough to have ended early.
+    answered = rollout.fate == "complete" or rollout.verdict.answer or rollout.verdict.score > 0
+    if config.min_steps and answered and reasoning_steps(rollout.text.removeprefix(lead)) < config.min_steps:
+        reward -= config.guess_penalty
+    if config.format and re.search(config.format, rollout.text, re.DOTALL):
+        reward += config.format_bonus
+    return rewarded(rollout, reward)
