@@ -1,12 +1,17 @@
 """Figures over rounds, and the lines of `metrics.jsonl` and `groups.jsonl`."""
 
-from collections import Counter
-from collections.abc import Sequence
+import math
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 from statistics import fmean
-from typing import Any
+from typing import Any, get_args
 
-from afresh.core.chains import Chain, Outcome, Round
+from afresh.core.chains import Chain, Fate, Outcome, Round
 from afresh.core.records import Group
+from afresh.monitor.status import histogram
+
+FATES: tuple[str, ...] = get_args(Fate)
+_MOST_MEANS = 100  # a verifier that names a detail after each problem would swamp every log
 
 
 def kind_of(scores: Sequence[float]) -> str:
@@ -18,28 +23,63 @@ def kind_of(scores: Sequence[float]) -> str:
 
 
 class Tally:
-    """Of the rounds since the last step."""
+    """Of the rounds since the last step. It keeps sums, so that asking is cheap however long the step."""
 
     def __init__(self) -> None:
         self._kinds: Counter[str] = Counter()
-        self._first_rewards: list[float] = []
-        self._lengths: list[int] = []
+        self._fates: Counter[str] = Counter()
+        self._sums: defaultdict[str, float] = defaultdict(float)
+        self._counts: Counter[str] = Counter()
+        self._longest = 0
 
     def add(self, round: Round) -> None:
         self._kinds[kind_of(round.scores)] += 1
-        self._lengths += [each.tokens for each in round.rollouts]
-        if round.number == 1:
-            self._first_rewards += [each.verdict.reward for each in round.rollouts if each.verdict.error is None]
+        for each in round.rollouts:
+            self._fates["verifier_error" if each.verdict.error is not None else each.fate] += 1
+            self._longest = max(self._longest, each.tokens)
+            self._average("length", each.tokens)
+        for verdict in (each.verdict for each in round.rollouts if each.verdict.error is None):
+            self._add_details(verdict.details)
+            if round.number == 1:  # trained groups are a biased sample, and so are retries
+                self._average("reward", verdict.reward)
+        if len(rewards := [each.verdict.reward for each in round.rollouts if each.counts]) > 1:
+            self._add_signal(rewards)
 
     def figures(self) -> dict[str, Any]:
-        rounds = self._kinds.total()
+        rounds, rollouts = self._kinds.total(), self._fates.total()
         return {
             "rounds": rounds,
-            # Trained groups are a biased sample, and so are retries.
-            "reward": fmean(self._first_rewards) if self._first_rewards else None,
-            **{kind: self._kinds[kind] / rounds if rounds else None for kind in ("all_wrong", "mixed", "all_right")},
-            "length": fmean(self._lengths) if self._lengths else None,
+            "rollouts": rollouts,
+            "first_rollouts": self._counts["reward"],
+            **dict.fromkeys(("reward", "length", "advantage", "reward_variance")),
+            **{name: total / self._counts[name] for name, total in self._sums.items()},
+            **{kind: _share(self._kinds[kind], rounds) for kind in ("all_wrong", "mixed", "all_right")},
+            **{f"fate_{fate}": _share(self._fates[fate], rollouts) for fate in FATES},
+            "dead": _share(rollouts - self._fates["complete"], rollouts),
+            "max_length": self._longest or None,
         }
+
+    def _add_signal(self, rewards: Sequence[float]) -> None:
+        mean = sum(rewards) / len(rewards)
+        for reward in rewards:
+            self._average("advantage", abs(reward - mean))
+            self._average("reward_variance", (reward - mean) * (reward - mean))
+
+    def _add_details(self, details: Mapping[str, Any]) -> None:
+        # A verdict says `timed_out` only when it did, so that mean would always be 1.
+        for key, value in {"timed_out": 0, **details}.items():
+            name = f"details_{key}"
+            has_room = name in self._sums or len(self._sums) < _MOST_MEANS
+            if has_room and isinstance(value, int | float) and math.isfinite(value):
+                self._average(name, value)
+
+    def _average(self, name: str, value: float) -> None:
+        self._sums[name] += value
+        self._counts[name] += 1
+
+
+def _share(part: int, whole: int) -> float | None:
+    return part / whole if whole else None
 
 
 class DrySpell:
@@ -83,6 +123,7 @@ def batch_figures(chains: Sequence[Chain], version: int) -> dict[str, Any]:
         "max_age": max(version - each.oldest_version for each in held),
         "sampling_age": fmean(each.submitted_version - each.oldest_version for each in held),
         "queue_age": fmean(version - each.submitted_version for each in held),
+        "ages": histogram(Counter(version - each.oldest_version for each in held)),
     }
 
 

@@ -2,7 +2,6 @@
 
 import threading
 import time
-from datetime import timedelta
 from typing import Any, Self
 
 from rich.console import Console
@@ -10,6 +9,7 @@ from rich.progress import BarColumn, Progress, TextColumn
 
 from afresh.core.run_folder import RunFolder
 from afresh.monitor.status import Status, status_from_folder
+from afresh.monitor.wording import time_left
 
 _STAMP = len("2026-01-01 00:00:00 ")
 _PLAIN_SECONDS = 5  # between progress lines where there is no terminal to redraw
@@ -74,15 +74,15 @@ class Display:
 
 
 def progress_line(status: Status) -> str:
-    metrics, progress = status["metrics"], status["progress"]
-    left = timedelta(seconds=round(status["seconds"] * (1 - progress) / progress)) if progress else "-"
+    metrics, left = status["metrics"], time_left(status)
     stage = status["learner"]["stage"] if status["state"] == "running" else status["state"]
     parts = (
         f"step {status['step']}" + (f"/{status['steps']}" if status["steps"] else ""),
         f"reward {_figure(metrics.get('reward'), 2)}",
         f"staleness {_figure(metrics.get('age'), 1)}/{status['max_staleness']}",
-        f"{left} left",
+        f"{'-' if left is None else left} left",
         {"lacking": "sampling", "held": "waiting for a slow round"}.get(stage, stage),
+        *(f"alarm: {alarm['name']}" for alarm in status.get("alarms", [])),
     )
     return "  ".join(parts)
 

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from afresh.core.errors import AfreshError
+from afresh.core.secrets import redact
 
 Run = Annotated[str, typer.Argument(help="A run folder, or a run id with --redis.")]
 RedisUrl = Annotated[str | None, typer.Option("--redis", help="The run's Redis URL. Default: AFRESH_REDIS_URL.")]
@@ -36,6 +37,13 @@ class Target:
             return status_from_redis(self._place, self._run)
         except redis.RedisError as error:
             raise AfreshError(f"Cannot use the Redis at {self._url}: {error}") from None
+
+    def status_after(self, last: dict[str, Any]) -> dict[str, Any]:
+        """For whoever follows a run: it outlives a lost Redis, so until that is back the last status stands."""
+        try:
+            return self.status()
+        except AfreshError as error:
+            return {**last, "error": redact(str(error))}
 
     def ask(self, **request: Any) -> None:
         import json

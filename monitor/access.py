@@ -1,0 +1,46 @@
+"""Who may read the dashboard: this machine, or whoever has the token."""
+
+import base64
+import hmac
+import ipaddress
+import os
+from urllib.parse import urlsplit
+
+from afresh.core.errors import ConfigError
+
+TOKEN_VARIABLE = "AFRESH_DASHBOARD_TOKEN"
+
+
+def token_for(host: str) -> str | None:
+    token = os.environ.get(TOKEN_VARIABLE, "").strip() or None
+    if not token and not is_loopback(host):
+        raise ConfigError(
+            f"The dashboard shows prompts and completions, so on {host} it needs a token. Set {TOKEN_VARIABLE}, or "
+            "keep to 127.0.0.1 and reach it through `ssh -L`."
+        )
+    return token
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+def names_loopback(host_header: str) -> bool:
+    """Any web page can point a name of its own at 127.0.0.1, but its requests then carry that name."""
+    try:
+        return is_loopback(urlsplit(f"//{host_header}").hostname or "")
+    except ValueError:
+        return False
+
+
+def carries_token(authorization: str, token: str) -> bool:
+    """As a bearer token, or as the password that a browser asks for. So it is never in a URL."""
+    scheme, _, value = authorization.partition(" ")
+    try:
+        given = base64.b64decode(value).partition(b":")[2] if scheme.lower() == "basic" else value.encode("latin-1")
+    except ValueError:
+        return False
+    return scheme.lower() in ("basic", "bearer") and hmac.compare_digest(given, os.fsencode(token))
