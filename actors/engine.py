@@ -18,6 +18,7 @@ class Sampling:
     stop: tuple[str, ...] = ()
     stop_ids: frozenset[int] = frozenset()
     loop_repeats: int = 0  # cut a loop off after this many, with the finish "length". 0: never
+    sampler: str | None = None  # as `samplers.describe` gives it
 
 
 @dataclass(frozen=True)

@@ -69,6 +69,7 @@ class RolloutActor:
     def _tick(self, state: State) -> None:
         self._leash.check(state.supervised)
         self._count_idle_time()
+        self._rounds.tools.children = state.children
         if state.generation > self._generation:
             self._generation, self._version = state.generation, None
             for task in self._flights:
@@ -120,13 +121,15 @@ class RolloutActor:
             self._flights[self._spawn(self._play(flight))] = flight
 
     async def _play(self, flight: Flight) -> None:
-        sampled = await self._rounds.sample(flight.lease.chain)
+        chain = flight.lease.chain
+        sampled = await self._rounds.sample(chain)
         flight.sampling = False
         self._wake.set()
-        completions, rollouts = await self._rounds.score(flight.lease.chain, sampled)
+        completions, rollouts = await self._rounds.score(chain, sampled)
+        decided = await self._rounds.decide(chain, rollouts, self._leases.judge(chain, completions))
         while True:
             try:
-                self._handed_in += self._leases.submit(flight.lease, completions, rollouts) is not None
+                self._handed_in += self._leases.submit(flight.lease, completions, rollouts, *decided) is not None
                 return
             except UNREACHABLE:
                 await asyncio.sleep(BEAT_SECONDS)

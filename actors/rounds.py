@@ -1,16 +1,21 @@
 """One leased round: what to ask the engine, and the completions scored."""
 
+import asyncio
 import dataclasses
-from collections.abc import Callable, Sequence
-from typing import Protocol
+from collections.abc import Sequence
+from typing import Any, Protocol
 
 from msgspec.structs import replace
 
 from afresh.actors import fates
 from afresh.actors.engine import Engine, Request, Sampling
-from afresh.core.chains import Chain, Rollout, seed_of
+from afresh.actors.samplers import describe
+from afresh.actors.tools import ActorTools
+from afresh.core.chains import Chain, Outcome, Rollout, seed_of
 from afresh.core.job import Job
-from afresh.core.records import Completion, Problem, Verdict, ints
+from afresh.core.method import Decision, Draw, Methods
+from afresh.core.prompts import Detokenizer
+from afresh.core.records import Completion, Problem, Prompt, Verdict, ints
 
 
 class Grader(Protocol):
@@ -18,8 +23,12 @@ class Grader(Protocol):
 
 
 class Rounds:
-    def __init__(self, job: Job, engine: Engine, grader: Grader, text: Callable[[Sequence[int]], str]) -> None:
-        self._config, self._engine, self._grader, self._text = job.config, engine, grader, text
+    def __init__(
+        self, job: Job, engine: Engine, grader: Grader, tokenizer: Any, methods: Methods | None = None
+    ) -> None:
+        self._config, self._engine, self._grader, self._text = job.config, engine, grader, Detokenizer(tokenizer)
+        self._methods, self._context = methods or Methods(), job.context
+        self.tools = ActorTools(job, engine, tokenizer, grader.grade_round)
         rollout, loops = job.config.rollout, job.config.fates
         self._sampling = Sampling(
             rollout.max_tokens,
@@ -32,16 +41,22 @@ class Rounds:
         )
 
     async def sample(self, chain: Chain) -> list[Completion]:
-        count = chain.evaluation.samples if chain.evaluation else self._config.buffer.samples
-        sampling = self._evaluating(chain.evaluation.name) if chain.evaluation else self._sampling
-        seed = seed_of(self._config.run.seed, chain.id, chain.rounds, chain.strikes)
-        return await self._engine.sample(Request(ints(chain.prompt.ids).tolist(), count, sampling, seed))
+        if chain.evaluation:
+            draws, sampling = [Draw(chain.evaluation.samples)], self._evaluating(chain.evaluation.name)
+        else:
+            draws, sampling = self._methods.plan(chain, self._config.buffer.samples), self._sampling
+        drawn = await asyncio.gather(
+            *(self._draw(chain, *each, sampling) for each in enumerate(draws) if each[1].count)
+        )
+        return [completion for completions in drawn for completion in completions]
 
     async def score(self, chain: Chain, sampled: Sequence[Completion]) -> tuple[list[Completion], list[Rollout]]:
         """The completions that count, with their scores and final rewards, and a report of all."""
-        lead, replies = chain.prompt.lead, [self._reply(each) for each in sampled]
-        verdicts = await self._grader.grade_round(chain.prompt.problem, [lead + reply for reply in replies])
-        rollouts = [self._rollout(lead, *each) for each in zip(sampled, replies, verdicts, strict=True)]
+        lead, prefill = chain.prompt.lead, self._config.data.prefill
+        leads = [lead.removesuffix(prefill) + each.prefix + prefill if each.prefix else lead for each in sampled]
+        replies = [self._reply(each) for each in sampled]
+        verdicts = await self._grader.grade_round(chain.prompt.problem, list(map(str.__add__, leads, replies)))
+        rollouts = [self._rollout(*each) for each in zip(leads, sampled, replies, verdicts, strict=True)]
         if chain.evaluation:
             rollouts = [fates.rewarded(each, each.verdict.score) for each in rollouts]
         else:
@@ -53,6 +68,25 @@ class Rounds:
         ]
         return completions, rollouts
 
+    async def decide(
+        self, chain: Chain, rollouts: Sequence[Rollout], outcome: Outcome
+    ) -> tuple[Decision, Prompt | None]:
+        """NGU's outcome as the methods amend it, and the prompt of the child that they ask for."""
+        decision, counted = Decision(outcome, chain.notes), [each for each in rollouts if each.counts]
+        if not chain.evaluation and len(counted) > 1:
+            decision = await self._methods.judge(chain, counted, decision, self.tools)
+        return decision, self.tools.render(decision.child) if decision.child else None
+
+    async def _draw(self, chain: Chain, number: int, draw: Draw, sampling: Sampling) -> list[Completion]:
+        own_ids = self.tools.render(chain.prompt.problem, draw.prefix).ids if draw.prefix else b""
+        ids = ints(own_ids or chain.prompt.ids).tolist()
+        if own_ids and len(ids) + sampling.max_tokens > self._context:  # only at the model's own limit
+            return await self._draw(chain, number, dataclasses.replace(draw, prefix=""), sampling)
+        sampling = dataclasses.replace(sampling, sampler=describe(draw.sampler) if draw.sampler else None)
+        seed = seed_of(self._config.run.seed, chain.id, chain.rounds, chain.strikes, number)
+        completions = await self._engine.sample(Request(ids, draw.count, sampling, seed))
+        return [replace(each, prefix=draw.prefix, prompt_ids=own_ids, tags=draw.tags) for each in completions]
+
     def _evaluating(self, name: str) -> Sampling:
         """Loops run on, so that the figures do not depend on the fates' settings."""
         _, max_tokens, temperature, top_p, top_k = self._config.eval.sampling(name, self._config.rollout)
@@ -63,7 +97,9 @@ class Rounds:
     def _rollout(self, lead: str, completion: Completion, reply: str, verdict: Verdict) -> Rollout:
         fate = fates.fate_of(completion, reply, verdict, self._config.fates, self._sampling.stop_ids)
         versions = completion.oldest_version, int(ints(completion.versions)[-1])
-        return Rollout(lead + reply, completion.length, completion.finish, *versions, verdict, fate)
+        return Rollout(
+            lead + reply, completion.length, completion.finish, *versions, verdict, fate, tags=completion.tags
+        )
 
     def _levels(self, chain: Chain, verdicts: Sequence[Verdict]) -> list[float]:
         """The scores of the chain's earlier rounds and, with credit for each test, all that later ones can have."""

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from afresh.actors.engine import Request, Sampling
 from afresh.actors.loops import ends_in_loop
+from afresh.actors.samplers import resolve
 from afresh.core.records import Completion, Finish, pack_floats, pack_ints
 
 
@@ -55,6 +56,10 @@ def draw(logits: Tensor, streams: Sequence[Stream]) -> tuple[list[int], list[flo
     )
     logprobs = (logits.float() / temperatures[:, None]).log_softmax(-1)
     weights = logprobs.exp()
+    for sampler in {stream.request.sampling.sampler for stream in streams} - {None}:
+        rows = [row for row, stream in enumerate(streams) if stream.request.sampling.sampler == sampler]
+        generated = torch.tensor([len(streams[row].ids) for row in rows], device=logits.device)
+        weights[rows] = resolve(sampler)(logprobs[rows], generated).softmax(-1)
     for row, stream in zip(weights, streams, strict=True):
         _truncate(row, stream.request.sampling)
     totals = weights.cumsum_(-1)

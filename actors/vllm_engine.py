@@ -41,13 +41,21 @@ class VllmEngine:
             raise ConfigError(f'rollout.engine = "vllm" needs afresh[vllm] on every rollout node: {error}.') from None
         arguments = AsyncEngineArgs(**vllm_settings.engine_settings(job, hardware, AsyncEngineArgs))
         try:
-            return cls(AsyncLLM.from_engine_args(arguments), job, hardware)
+            llm = AsyncLLM.from_engine_args(arguments)
         except (RuntimeError, ValueError) as error:
             raise AfreshError(f"vLLM did not start: {_root_cause(error)}") from error
+        if job.config.may_use_samplers:
+            modules = job.config.method._shipped.get("modules", {})
+            await llm.collective_rpc("prepare_samplers", args=(modules, not hardware.gpus))
+        return cls(llm, job, hardware)
 
     async def sample(self, request: Request) -> list[Completion]:
         from vllm.inputs import tokens_input
 
+        if request.sampling.sampler and request.sampling.temperature != 1:
+            raise ConfigError(
+                "vLLM cannot report the model's own log-probs under a sampler unless rollout.temperature = 1."
+            )
         await self._serving.wait()
         prompt, name = tokens_input(request.prompt), str(next(self._ids))
         outputs = self._llm.generate(prompt, _parameters(request), name, lora_request=self._adapter)
@@ -119,6 +127,7 @@ def _parameters(request: Request) -> Any:
         ignore_eos=True,  # the stop ids hold the end tokens, as they do for the other engine
         repetition_detection=loop or None,
         detokenize=bool(sampling.stop),
+        extra_args={"sampler": sampling.sampler},
         logprobs=0,
         flat_logprobs=True,
         output_kind=RequestOutputKind.DELTA,

@@ -55,6 +55,8 @@ def engine_settings(job: Job, hardware: Hardware, arguments_class: Any) -> dict[
     }
     if hardware.gpus > 1:
         settings["distributed_executor_backend"] = "mp"
+    if hardware.gpus and job.config.may_use_samplers:
+        settings["logits_processors"] = ["afresh.actors.vllm_sampler:Samplers"]
     if model.lora_rank:
         rank = next((rank for rank in _LORA_RANKS if rank >= model.lora_rank), model.lora_rank)
         settings |= {"enable_lora": True, "max_loras": 1, "max_lora_rank": rank}

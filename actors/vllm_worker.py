@@ -1,13 +1,18 @@
 """Runs inside vLLM's workers: loads published weights from safetensors files."""
 
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from safetensors import safe_open
 from vllm.distributed.weight_transfer.base import WeightTransferEngine, WeightTransferInitInfo, WeightTransferUpdateInfo
 from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
 from vllm.model_executor.model_loader.reload import finish_reload, start_reload
+
+from afresh.actors.vllm_sampler import Samplers
+from afresh.verifiers.shipping import Importer
 
 BACKEND = "afresh"
 
@@ -56,7 +61,18 @@ def _tensors(paths: list[str]) -> Iterator[tuple[str, torch.Tensor]]:
 
 
 class Extension:
-    """Naming this as the worker extension makes each worker import this module."""
+    """Naming this as the worker extension also makes each worker import this module."""
+
+    model_runner: Any
+
+    def prepare_samplers(self, modules: dict[str, dict[str, Any]], on_cpu: bool) -> None:
+        """`modules` are the source of the user's own method. The CPU runner takes no processors as an argument."""
+        sys.meta_path.insert(0, Importer(modules))
+        if on_cpu:
+            from vllm.v1.worker.cpu.logits_processors import LogitsProcRequestState
+
+            requests = LogitsProcRequestState.from_request_state(self.model_runner.req_states)
+            self.model_runner.sampler.logits_processors.append(Samplers(None, requests))
 
 
 WeightTransferEngineFactory.register_engine(BACKEND, FileTransfer)

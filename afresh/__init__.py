@@ -8,15 +8,22 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from afresh.core.chains import Outcome
     from afresh.core.errors import AfreshError
+    from afresh.core.method import Decision, Draw, Method
     from afresh.training import Result, train
 
 # Run from a clone, Python and Ray's workers find this folder before the installed one. The other parts lie beside it.
 if not (Path(__file__).parent / "core").is_dir():
     __path__.append(str(Path(__file__).parent.parent))
 
-__all__ = ["AfreshError", "Result", "train"]
-_HOMES = {"AfreshError": "core.errors", "Result": "training", "train": "training"}
+__all__ = ["AfreshError", "Decision", "Draw", "Method", "Outcome", "Result", "train"]
+_HOMES = {
+    "AfreshError": "core.errors",
+    "Outcome": "core.chains",
+    **dict.fromkeys(("Decision", "Draw", "Method"), "core.method"),
+    **dict.fromkeys(("Result", "train"), "training"),
+}
 
 
 def __getattr__(name: str) -> Any:

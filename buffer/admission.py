@@ -20,6 +20,7 @@ class State:
     training: int = 0
     acceptance: float = 1.0
     pinned: int | None = None  # the version that evaluation rounds are waiting for
+    children: int = 0  # open chains that a method started from another
     protections: int = 0  # leases of reopened chains so far
 
 

@@ -53,10 +53,7 @@ class Batches:
             reads.hmget(self._keys.completions, completion_fields(chain))
         stored = reads.execute()
         self._state(generation, version)  # after the reads, so that they were all of this generation
-        return [
-            Group(chain.id, chain.prompt, [decode(each, Completion) for each in data], chain.samples, chain.reward_sum)
-            for chain, data in zip(chains, stored, strict=True)
-        ]
+        return [self._group(chain, data) for chain, data in zip(chains, stored, strict=True)]
 
     def training(self) -> list[Chain]:
         return self._store.chains(self._store.redis.lrange(self._keys.training, 0, -1))
@@ -72,6 +69,14 @@ class Batches:
         """Gives up on a batch that led to no update."""
         if not self._store.apply(self._closing(generation, version, "given_up")):
             self._state(generation, version)
+
+    def _group(self, chain: Chain, stored: Sequence[bytes]) -> Group:
+        completions = [decode(each, Completion) for each in stored]
+        if not self._config.history:
+            return Group(
+                chain.id, chain.prompt, completions, len(completions), sum(each.reward for each in completions)
+            )
+        return Group(chain.id, chain.prompt, completions, chain.samples, chain.reward_sum)
 
     def _closing(self, generation: int, version: int, state: str) -> Change:
         change, chains = self._change(generation, version), self.training()

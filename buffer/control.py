@@ -26,12 +26,12 @@ class Control:
         change.write("HSET", self._keys.meta, "open", int(open))
         self._apply(change)
 
-    def open_chains(self, prompts: Sequence[tuple[int, Prompt]], position: int) -> None:
-        """Opens a chain for each (place in the data, prompt), and moves the data position with them."""
+    def open_chains(self, chains: Sequence[Chain], position: int) -> None:
+        """The data position moves with them."""
         change = self._store.change(self.generation)
-        for place, prompt in prompts:
-            moves.place(change, self._keys, Chain(f"{place:010}", prompt), Outcome.RETRY)
-        moves.count(change, self._keys, opened=len(prompts))
+        for chain in chains:
+            moves.place(change, self._keys, chain, Outcome.RETRY)
+        moves.count(change, self._keys, opened=len(chains))
         change.write("HSET", self._keys.counters, "position", position)
         self._apply(change)
 

@@ -4,12 +4,15 @@ import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from afresh.buffer import moves, rule
 from afresh.buffer.admission import WINDOW, State, admitted
 from afresh.buffer.store import Change, Store, completion_fields
 from afresh.core.chains import Chain, Outcome, Rollout, Round, reference_of
 from afresh.core.config import BufferConfig
-from afresh.core.records import Completion, decode, encode
+from afresh.core.method import Decision
+from afresh.core.records import Completion, Prompt, decode, encode
 
 
 @dataclass(frozen=True)
@@ -51,36 +54,63 @@ class Leases:
             id.decode() for id in self._store.scripts["extend"](keys=keys, args=[self._config.lease_seconds, *pairs])
         }
 
-    def submit(self, lease: Lease, completions: Sequence[Completion], rollouts: Sequence[Rollout]) -> Outcome | None:
-        """Hands in a round: `rollouts` are all of it, `completions` those that count.
+    def judge(self, chain: Chain, completions: Sequence[Completion]) -> Outcome:
+        return rule.judge(chain, [each.score for each in completions], self._config, self._seed)
+
+    def submit(
+        self,
+        lease: Lease,
+        completions: Sequence[Completion],
+        rollouts: Sequence[Rollout],
+        decision: Decision | None = None,
+        child: Prompt | None = None,
+    ) -> Outcome | None:
+        """Hands in a round: `rollouts` are all of it, `completions` those that count. `child` is the decision's.
 
         Returns None, and changes nothing, if the lease has ended, as it has after a first submit.
         """
         chain, keys = lease.chain, self._keys
         if any(each.oldest_version < lease.version for each in completions):
             raise ValueError(f"Chain {chain.id} was leased at version {lease.version} but has older tokens.")
-        change = self._store.change(lease.generation)
+        decision = decision or Decision(self.judge(chain, completions), chain.notes)
+        change, outcome = (
+            self._store.change(lease.generation),
+            rule.bounded(chain, decision.outcome, completions, self._config),
+        )
         moves.end_lease(change, keys, chain, lease.token)
+        if child and (children := self._store.redis.scard(keys.children)) < decision.most_children:
+            change.expect(children, "SCARD", keys.children)
+            moves.place(
+                change, keys, Chain(f"{chain.id}+", child, parent=chain.id, notes=decision.notes), Outcome.RETRY
+            )
+            moves.count(change, keys, opened=1)
+            outcome = Outcome.GIVEN_UP
         if chain.evaluation:
-            outcome = None
             moves.close(change, keys, chain, "evaluated")
         else:
-            outcome = rule.judge(chain, [each.score for each in completions], self._config, self._seed)
-            self._record(change, chain, completions, rollouts, outcome)
+            self._record(change, replace(chain, notes=decision.notes), completions, rollouts, outcome)
+        change.write("RPUSH", keys.rounds, encode(self._report(chain, rollouts, outcome, decision.counts)))
+        if self._store.apply(change):
+            return outcome
+        # Another child may have opened or closed meanwhile.
+        is_held = child and self._store.redis.hget(keys.tokens, chain.id) == lease.token.encode()
+        return self.submit(lease, completions, rollouts, decision, child) if is_held else None
+
+    def _report(self, chain: Chain, rollouts: Sequence[Rollout], outcome: Outcome, counts: dict[str, float]) -> Round:
         problem = chain.prompt.problem
-        report = Round(
-            chain.id,
-            problem.id,
-            chain.rounds + 1,
-            outcome,
-            problem.prompt,
-            [*rollouts],
-            self._actor,
-            chain.evaluation,
-            reference_of(problem),
+        return Round(
+            chain=chain.id,
+            problem=problem.id,
+            number=chain.rounds + 1,
+            outcome=None if chain.evaluation else outcome,
+            prompt=problem.prompt,
+            rollouts=[*rollouts],
+            actor=self._actor,
+            evaluation=chain.evaluation,
+            reference=reference_of(problem),
+            parent=chain.parent,
+            counts=counts,
         )
-        change.write("RPUSH", keys.rounds, encode(report))
-        return (outcome or Outcome.SOLVED) if self._store.apply(change) else None
 
     def _record(
         self, change: Change, chain: Chain, completions: Sequence[Completion], all: Sequence[Rollout], outcome: Outcome
@@ -89,6 +119,8 @@ class Leases:
         version = int(self._store.redis.hget(keys.meta, "version") or 0)
         kept = completions if len(completions) >= 2 else []
         history, stale = rule.without_stale(chain, version, self._config)
+        if not self._config.history:
+            history, stale = replace(chain, held=[]), chain.held
         grown = rule.with_round(history, completions, version)
         moves.drop_stale(change, keys, grown, stale)
         if outcome in (Outcome.READY, Outcome.RETRY):

@@ -37,6 +37,8 @@ def end_lease(change: Change, keys: Keys, chain: Chain, token: str) -> None:
 
 def place(change: Change, keys: Keys, chain: Chain, outcome: Outcome) -> None:
     """Puts a chain that is in no state into the one that `outcome` names."""
+    if chain.parent:
+        change.write("SADD", keys.children, chain.id)
     if outcome is Outcome.READY:
         change.write("HSET", keys.chains, chain.id, encode(chain))
         change.write("ZADD", keys.ready, oldest_version(chain), chain.id)
@@ -49,6 +51,8 @@ def place(change: Change, keys: Keys, chain: Chain, outcome: Outcome) -> None:
 
 def close(change: Change, keys: Keys, chain: Chain, state: str) -> None:
     change.write("HDEL", keys.chains, chain.id)
+    if chain.parent:
+        change.write("SREM", keys.children, chain.id)
     _free(change, keys, chain, chain.held)
     if not chain.evaluation:
         count(change, keys, **{state: 1, f"tokens_{state}": sum(held.tokens for held in chain.held)})

@@ -16,13 +16,19 @@ def judge(chain: Chain, scores: Sequence[float], config: BufferConfig, seed: int
     if len(scores) < 2:
         return Outcome.FAILED if chain.strikes + 1 >= MAX_STRIKES else Outcome.RETRY
     bar = min(scores) if chain.best is None else chain.best
-    if max(scores) > bar:
+    if max(scores) > bar or not config.filter:
         return Outcome.READY
     if bar == 1:
         return Outcome.SOLVED
     if chain.rounds + 1 < config.max_rounds and coin(seed, chain.id, chain.rounds) < config.retry_probability:
         return Outcome.RETRY
     return Outcome.GIVEN_UP
+
+
+def bounded(chain: Chain, outcome: Outcome, completions: Sequence[Completion], config: BufferConfig) -> Outcome:
+    """A method may amend the outcome, but not take a chain past `max_rounds`."""
+    is_last = len(completions) > 1 and chain.rounds + 1 >= config.max_rounds
+    return Outcome.GIVEN_UP if is_last and outcome == Outcome.RETRY else Outcome(outcome)
 
 
 def with_round(chain: Chain, completions: Sequence[Completion], version: int) -> Chain:
@@ -55,7 +61,7 @@ def without_stale(chain: Chain, version: int, config: BufferConfig) -> tuple[Cha
 def settle(chain: Chain, config: BufferConfig) -> tuple[Outcome, Chain]:
     """Where a ready chain goes at the pull, once its stale completions are out."""
     scores = {held.score for held in chain.held}
-    if len(scores) > 1:
+    if len(scores) > 1 or (not config.filter and len(chain.held) > 1):
         return Outcome.READY, chain
     if scores == {1}:
         return Outcome.SOLVED, chain

@@ -40,6 +40,7 @@ class Keys:
         self.evaluating = prefix + "evaluating"  # as `leased`, for evaluation rounds
         self.tokens = prefix + "tokens"  # hash: id to lease token
         self.protected = prefix + "protected"  # leased reopened chains, sorted by their actor's version
+        self.children = prefix + "children"  # set: open chains that a method started from another
         self.accepted = prefix + "accepted"  # list: 1 for each recent round that ended ready, else 0
         self.rounds = prefix + "rounds"  # list: reports that the supervisor has yet to log
         self.working = tuple(vars(self).values())  # what a new generation starts without
@@ -102,10 +103,10 @@ class Store:
         keys = self.keys
         reads = self.redis.pipeline().hgetall(keys.meta).exists(keys.supervised).zcard(keys.unevaluated)
         reads.zcard(keys.waiting).zcard(keys.leased).zcard(keys.ready).llen(keys.training)
-        reads.lpos(keys.accepted, 0, count=0)
+        reads.lpos(keys.accepted, 0, count=0).scard(keys.children)
         if with_counters:
             reads.hgetall(keys.counters)
-        meta, supervised, unevaluated, waiting, leased, ready, training, misses, *counters = reads.execute()
+        meta, supervised, unevaluated, waiting, leased, ready, training, misses, children, *counters = reads.execute()
         meta = numbers(meta)
         state = State(
             generation=meta.get("generation", 0),
@@ -118,6 +119,7 @@ class Store:
             training=training,
             acceptance=1 - len(misses) / WINDOW,
             pinned=meta.get("pinned") if unevaluated else None,
+            children=children,
             protections=meta.get("protections", 0),
         )
         return state, numbers(counters[0]) if counters else {}

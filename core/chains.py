@@ -56,6 +56,8 @@ class Chain(Struct, frozen=True, omit_defaults=True):
     strikes: int = 0  # rounds in a row that were unscorable or crashed their actor
     crashes: int = 0  # the crashes among those
     evaluation: Evaluation | None = None
+    parent: str | None = None  # the chain that a method started this one from
+    notes: dict[str, Any] = {}  # of the methods
 
 
 class Rollout(Struct, frozen=True):
@@ -69,6 +71,7 @@ class Rollout(Struct, frozen=True):
     verdict: Verdict
     fate: Fate = "complete"
     dropped: bool = False  # for its fate
+    tags: dict[str, int] = {}
 
     @property
     def counts(self) -> bool:
@@ -88,6 +91,8 @@ class Round(Struct, frozen=True, omit_defaults=True):
     actor: str = ""
     evaluation: Evaluation | None = None
     reference: str = ""  # the problem's answer, for a reader
+    parent: str | None = None
+    counts: dict[str, float] = {}  # of the methods
 
     @property
     def scores(self) -> list[float]:

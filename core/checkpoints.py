@@ -23,6 +23,7 @@ class Manifest(Struct, frozen=True, kw_only=True):
     version: int
     seconds: float  # of training
     logs: dict[str, int]  # lengths, by path in the run folder
+    memory: dict[str, Any] = {}  # of the methods
     files: dict[str, int] = {}  # sizes
 
 

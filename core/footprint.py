@@ -76,7 +76,7 @@ def learner_bytes(config: Config, model_config: Any, context: int, memory: int) 
     shape, rank, learner, itemsize = Shape.of(model_config), config.model.lora_rank, config.learner, _itemsize(config)
     trained = shape.adapter_parameters(rank) if rank else shape.parameters
     frozen = shape.parameters * itemsize if rank else 0
-    start = shape.parameters * itemsize if learner.kl and not rank else 0
+    start = shape.parameters * itemsize if (learner.kl or config.mesh.prefixes) and not rank else 0
     tokens = max(learner.micro_batch_tokens, context)
     checkpointing = learner.gradient_checkpointing
     if checkpointing is None:

@@ -82,6 +82,11 @@ class Renderer:
                     raise DataError(f"The prompt of {problem.id} has no tokens.")
                 yield Prompt(problem, pack_ints(self._trimmed(ids, text)), self._lead(text))
 
+    def prompt(self, problem: Problem, prefix: str = "") -> Prompt:
+        """`prefix` starts the reply, before the prefill."""
+        data = self._data.model_copy(update={"prefill": prefix + self._data.prefill})
+        return next((Renderer(self._tokenizer, data) if prefix else self).prompts([problem]))
+
     def _trimmed(self, ids: list[int], text: str) -> list[int]:
         """Without a second BOS, or an EOS that the tokenizer put after the prompt."""
         if len(ids) > 1 and ids[0] == ids[1] == self._tokenizer.bos_token_id:

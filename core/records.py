@@ -47,7 +47,7 @@ class Prompt(Struct, frozen=True):
     lead: str = ""  # the start of the reply that is already in `ids`; the verifier sees it
 
 
-class Completion(Struct, frozen=True):
+class Completion(Struct, frozen=True, omit_defaults=True):
     """Sampled tokens, each with its log-prob and the version that sampled it."""
 
     ids: bytes
@@ -56,6 +56,9 @@ class Completion(Struct, frozen=True):
     finish: Finish
     score: float = 0.0
     reward: float = 0.0
+    prefix: str = ""  # a method's start of the reply
+    prompt_ids: bytes = b""  # the prompt with that prefix, in place of its chain's
+    tags: dict[str, int] = {}
 
     @property
     def length(self) -> int:

@@ -23,10 +23,17 @@ class Row:
     sampled_logprobs: NDArray[np.float32]  # of the completion's tokens, which are the last of `ids`
     advantage: float
     current: NDArray[np.bool_] | bool = False  # which of them the learner's own version sampled
+    group: int = 0
+    place: int = 0  # in its group
+    pull: float = 0.0  # the gradient of a method's loss term with respect to this row's summed log-prob
+
+    @property
+    def length(self) -> int:
+        return len(self.sampled_logprobs)
 
     @property
     def start(self) -> int:
-        return len(self.ids) - len(self.sampled_logprobs)
+        return len(self.ids) - self.length
 
     @property
     def inputs(self) -> NDArray[np.int32]:

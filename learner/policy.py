@@ -12,6 +12,7 @@ from afresh.core.errors import ConfigError
 from afresh.core.models import agree, probe_length
 from afresh.learner import packing
 from afresh.learner.attention import TREE, Tree
+from afresh.learner.mei import Alignment
 from afresh.learner.packing import Row
 
 LOGIT_BYTES = 128 << 20
@@ -23,7 +24,8 @@ class Policy(torch.nn.Module):
     def __init__(self, model: Any, temperature: float, dtype: torch.dtype) -> None:
         super().__init__()
         self.model, self.temperature, self.dtype = model, temperature, dtype
-        self.chunk_tokens = max(1, LOGIT_BYTES // (4 * model.get_output_embeddings().weight.shape[0]))
+        self.vocabulary = model.get_output_embeddings().weight.shape[0]
+        self.chunk_tokens = max(1, LOGIT_BYTES // (4 * self.vocabulary))
         self.packed = False
         self._plain_attention = model.config._attn_implementation
 
@@ -34,17 +36,25 @@ class Policy(torch.nn.Module):
     def micro_batches(self, rows: Sequence[Row], budget: int) -> Iterator[list[Row]]:
         return (packing.packed_batches if self.packed else packing.padded_batches)(rows, budget)
 
-    def forward(self, rows: Sequence[Row]) -> tuple[Tensor, Tensor]:
+    def forward(self, rows: Sequence[Row], alignment: Alignment | None = None) -> tuple[Tensor, Tensor]:
         """The log-prob of each loss token of a micro-batch, row after row, and the entropy at its place."""
-        device = self.model.device
+        device, logprobs, entropy = self.model.device, [], []
+        targets = torch.from_numpy(np.concatenate([row.ids[row.start :] for row in rows])).long().to(device)
+        owners = np.repeat(np.arange(len(rows)), [row.length for row in rows])
         with torch.autocast(device.type, self.dtype, enabled=self.dtype != torch.float32):
             hidden = self._packed(rows) if self.packed else self._padded(rows)
-            targets = torch.from_numpy(np.concatenate([row.ids[row.start :] for row in rows])).long().to(device)
-            *early, last = zip(hidden.split(self.chunk_tokens), targets.split(self.chunk_tokens), strict=True)
-            # The last chunk's logits are kept, since the backward pass starts with them. The rest are computed again.
-            parts = [checkpoint(self._head, *chunk, use_reentrant=False) for chunk in early] + [self._head(*last)]
-        logprobs, entropy = (torch.cat(each) for each in zip(*parts, strict=True))
-        return logprobs, entropy
+            for number, chunk in enumerate(hidden.split(self.chunk_tokens)):
+                start, end = number * self.chunk_tokens, number * self.chunk_tokens + len(chunk)
+                inputs = (chunk, targets[start:end], torch.from_numpy(owners[start:end] - owners[start]).to(device))
+                # The last chunk's logits are kept, since the backward pass starts with them.
+                is_last = end == len(targets)
+                parts = self._head(*inputs) if is_last else checkpoint(self._head, *inputs, use_reentrant=False)
+                logprobs.append(parts[0])
+                entropy.append(parts[1])
+                if alignment:
+                    groups = [row.group for row in rows[owners[start] : owners[end - 1] + 1]]
+                    alignment.add(parts[2], groups, last_is_whole=is_last or owners[end] != owners[end - 1])
+        return torch.cat(logprobs), torch.cat(entropy)
 
     def _packed(self, rows: Sequence[Row]) -> Tensor:
         pack, device = packing.pack(rows), self.model.device
@@ -65,7 +75,8 @@ class Policy(torch.nn.Module):
             [each[row.start - 1 : len(row.inputs)] for each, row in zip(hidden.unbind(), rows, strict=True)]
         )
 
-    def _head(self, hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    def _head(self, hidden: Tensor, targets: Tensor, owners: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Log-probs, entropies, and for each owner the sum of one-hot − p over its tokens."""
         config = self.model.config.get_text_config()
         scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
         logits = self.model.get_output_embeddings()(hidden).float()
@@ -74,9 +85,13 @@ class Policy(torch.nn.Module):
         if scale != self.temperature:
             logits = logits * (scale / self.temperature)
         logprobs = logits.log_softmax(-1)
+        chosen = logprobs.gather(-1, targets[:, None])[:, 0]
         with torch.no_grad():
-            entropy = -logprobs.exp().mul_(logprobs).sum(-1)
-        return logprobs.gather(-1, targets[:, None])[:, 0], entropy
+            probabilities = logprobs.exp()
+            pushes = logprobs.new_zeros(int(owners[-1]) + 1, logprobs.shape[1])
+            pushes.index_add_(0, owners, probabilities, alpha=-1)
+            pushes.index_put_((owners, targets), torch.ones_like(chosen), accumulate=True)
+            return chosen, -probabilities.mul_(logprobs).sum(-1), pushes
 
 
 @torch.no_grad()
@@ -102,11 +117,8 @@ def choose_layout(policy: Policy, context: int) -> None:
 
 def _probe_rows(policy: Policy, context: int) -> list[Row]:
     """Two branches of one prompt, and a row that shares nothing."""
-    length, vocabulary = (
-        max(3, probe_length(policy.model, context)),
-        policy.model.get_output_embeddings().weight.shape[0],
-    )
-    ids = np.random.default_rng(0).integers(vocabulary, size=(3, length), dtype=np.int32)
+    length = max(3, probe_length(policy.model, context))
+    ids = np.random.default_rng(0).integers(policy.vocabulary, size=(3, length), dtype=np.int32)
     tail = min(6, length - 1)
     ids[1, :-tail] = ids[0, :-tail]
     return packing.tree_order([Row(each, np.zeros(tail, np.float32), 0.0) for each in ids])

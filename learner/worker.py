@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-import socket
+import tempfile
 import threading
 import time
 from collections.abc import Iterator
@@ -16,6 +16,7 @@ from afresh.buffer.beats import Beat, Leash, Orphaned, is_supervised, send_beat
 from afresh.buffer.store import UNREACHABLE, Store
 from afresh.core.cpu import keep_freed_memory
 from afresh.core.job import Job
+from afresh.core.method import Methods
 from afresh.core.models import pick_device
 from afresh.core.records import Update
 from afresh.core.weights import Chunk
@@ -24,34 +25,26 @@ from afresh.learner.schedule import learning_rate
 from afresh.learner.sharding import Ranks
 from afresh.learner.trainer import Sampled, Trainer
 
+MeetingPoint = str | tuple[str, int]  # a file, or a host and port
+
 
 class LearnerWorker:
-    def __init__(self, job: Job, name: str, rank: int, node: str) -> None:
-        self._job, self._name, self._node = job, name, node
+    def __init__(self, job: Job, name: str, rank: int, node: str, methods: Methods) -> None:
+        self._job, self._name, self._node, self._methods = job, name, node, methods
         self._ranks = Ranks(rank, job.config.learner.workers)
         self._store = Store(job.redis_url, job.run_id)
         self._batches = Batches(self._store, job.config.buffer, job.config.learner.groups_per_step)
         self._outgoing: Iterator[Chunk] = iter(())
         threading.Thread(target=self._exit_when_orphaned, daemon=True).start()
 
-    def meeting_point(self) -> tuple[str, int]:
+    def meeting_point(self, one_node: bool) -> MeetingPoint:
         """Opens the place where the ranks find each other."""
-        # Given a socket, the store listens on this node's address alone and not on every interface.
-        listener = socket.create_server(
-            (self._node, 0), family=socket.AF_INET6 if ":" in self._node else socket.AF_INET
-        )
-        port = listener.getsockname()[1]
-        self._meeting = dist.TCPStore(
-            self._node,
-            port,
-            is_master=True,
-            wait_for_workers=False,
-            master_listen_fd=listener.detach(),
-            use_libuv=False,
-        )
-        return self._node, port
+        if one_node:  # a TCP store asks the name servers about its own address, even loopback
+            return tempfile.mkstemp(prefix="afresh-ranks-")[1]
+        self._meeting = dist.TCPStore(self._node, 0, is_master=True, wait_for_workers=False)
+        return self._node, self._meeting.port
 
-    def start(self, meeting_point: tuple[str, int] | None, gpu: bool) -> str:
+    def start(self, meeting_point: MeetingPoint | None, gpu: bool) -> str:
         """Loads the model, and says how it will be trained."""
         config, device = self._job.config, pick_device(gpu)
         self._beat("loading the model")
@@ -60,13 +53,17 @@ class LearnerWorker:
         if meeting_point:
             dist.init_process_group(
                 "nccl" if device.type == "cuda" else "gloo",
-                store=dist.TCPStore(*meeting_point, is_master=False, use_libuv=False),
+                store=dist.FileStore(meeting_point, self._ranks.size)
+                if isinstance(meeting_point, str)
+                else dist.TCPStore(*meeting_point),
                 rank=self._ranks.rank,
                 world_size=self._ranks.size,
                 timeout=timedelta(seconds=config.cluster.start_seconds),
             )
         sampled = Sampled(config.rollout.temperature, self._job.context)
-        self._trainer = Trainer(config.model, config.learner, sampled, device, config.run.seed, self._ranks)
+        self._trainer = Trainer(
+            config.model, config.learner, sampled, device, config.run.seed, self._ranks, self._methods
+        )
         layout = "shared prefixes packed" if self._trainer.policy.packed else "plain rows"
         return f"{device.type}, {str(self._trainer.dtype).removeprefix('torch.')}, {layout}"
 

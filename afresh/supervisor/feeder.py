@@ -7,14 +7,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from afresh.buffer.control import Control
+from afresh.core.chains import Chain
+from afresh.core.method import Methods
 from afresh.core.records import Prompt
 
 
 class Feeder:
     """Each place in the data opens one chain. Epochs overlap, so a small data set still fills a batch."""
 
-    def __init__(self, prompts: Sequence[Prompt], seed: int, epochs: int | None) -> None:
-        self._prompts, self._seed = prompts, seed
+    def __init__(self, prompts: Sequence[Prompt], seed: int, epochs: int | None, methods: Methods) -> None:
+        self._prompts, self._seed, self._methods = prompts, seed, methods
         self._end = None if epochs is None else epochs * len(prompts)
         self.position = 0
 
@@ -29,7 +31,8 @@ class Feeder:
         end = self.position + count if self._end is None else min(self.position + count, self._end)
         if end > self.position:
             prompts = [(place, self._at(place)) for place in range(self.position, end)]
-            control.open_chains([(place, each) for place, each in prompts if each.problem.id not in set_aside], end)
+            chains = [Chain(f"{place:010}", each, notes=self._methods.open(each.problem)) for place, each in prompts]
+            control.open_chains([chain for chain in chains if chain.prompt.problem.id not in set_aside], end)
             self.position = end
 
     def _at(self, place: int) -> Prompt:

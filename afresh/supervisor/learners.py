@@ -72,7 +72,8 @@ class Learners:
         self._wait([handle.open.remote() for handle in self._handles], "starting", limit)
         meeting_point = None
         if len(self.names) > 1:
-            [meeting_point] = self._wait([self._handles[0].call.remote("meeting_point")], "starting", limit)
+            opening = self._handles[0].call.remote("meeting_point", len(set(self._nodes)) == 1)
+            [meeting_point] = self._wait([opening], "starting", limit)
         gpu = self._placement.learner.gpus > 0 or (sys.platform == "darwin" and setting is None and not meeting_point)
         description = self._wait(self._send("start", meeting_point, gpu), "loading the model", limit)[0]
         self._note(f"Started the learner: {description}.")

@@ -1,17 +1,19 @@
 """The supervisor's parts, put together."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from afresh.buffer.batches import Batches
 from afresh.buffer.store import Store
-from afresh.core.job import Job
+from afresh.core.chains import Round
 from afresh.core.run_folder import RunFolder, RunRecord
+from afresh.methods.loading import load_methods
 from afresh.supervisor.books import Books
 from afresh.supervisor.clock import Clock
 from afresh.supervisor.evaluator import Evaluator
 from afresh.supervisor.feeder import Feeder
 from afresh.supervisor.fleet import Fleet
 from afresh.supervisor.learners import Learners
+from afresh.supervisor.ledger import Ledger
 from afresh.supervisor.logs import Logs
 from afresh.supervisor.placement import Placement
 from afresh.supervisor.plan import Plan
@@ -26,12 +28,14 @@ class Parts:
         config = plan.config
         self.plan, self.folder = plan, RunFolder(config.run.dir)
         self.record = self.folder.read_record()
-        job = Job(config, self.record.id, redis_url, plan.context, plan.stop_ids, plan.common_prefix)
+        job = plan.job(self.record.id, redis_url)
         self.store = Store(redis_url, job.run_id)
         self.batches = Batches(self.store, config.buffer, config.learner.groups_per_step)
         self.logs = Logs(self.folder, config.run.rollout_log_megabytes << 20)
         self.clock = Clock()
-        self.feeder = Feeder(plan.data.train, config.run.seed, config.learner.last_epoch)
+        methods = load_methods(config)
+        self.feeder = Feeder(plan.data.train, config.run.seed, config.learner.last_epoch, methods)
+        self.ledger = Ledger(methods)
         self.evaluator = Evaluator(config.eval, plan.data.eval, self.folder, self.logs.note)
         stall_rounds = config.buffer.stall_rounds or min(2000, max(200, 10 * len(plan.data.train)))
         self.books = Books(self.logs, self.evaluator, self.clock, stall_rounds)
@@ -40,6 +44,10 @@ class Parts:
         self.publisher = Publisher()
         self.fleet = Fleet(job, self.placement, self.publisher.shelf, self.logs.note)
         self.saver = Saver(config.run, self.folder, self.learners, self.logs)
+
+    def add_rounds(self, rounds: Sequence[Round]) -> None:
+        self.books.add_rounds(rounds)
+        self.ledger.add_rounds(rounds)
 
     def update_record(self, record: RunRecord) -> None:
         self.folder.write_record(record)

@@ -6,11 +6,13 @@ from pathlib import Path
 
 from afresh.core.config import Config
 from afresh.core.errors import ConfigError
+from afresh.core.job import Job
 from afresh.core.models import lora_alpha
 from afresh.core.problems import Dataset, load_dataset
 from afresh.core.prompts import end_token_ids, load_tokenizer, model_context
 from afresh.core.records import ints, shared_length
 from afresh.core.run_folder import Identity
+from afresh.methods.loading import load_methods, with_source
 from afresh.verifiers.names import configured, is_own
 from afresh.verifiers.prepare import prepare
 
@@ -25,6 +27,9 @@ class Plan:
     context: int
     stop_ids: frozenset[int]
     common_prefix: tuple[int, ...]
+
+    def job(self, run_id: str, redis_url: str) -> Job:
+        return Job(self.config, run_id, redis_url, self.context, self.stop_ids, self.common_prefix)
 
 
 def make_plan(config: Config) -> Plan:
@@ -49,15 +54,18 @@ def make_plan(config: Config) -> Plan:
             verifiers.add(prompt.problem.verifier)
             if prompts is data.train:
                 common = common[: shared_length(common, ids)]
-    verifier = prepare(config.verifier, verifiers)
+    config = config.model_copy(
+        update={"verifier": prepare(config.verifier, verifiers), "method": with_source(config.method)}
+    )
+    context = load_methods(config).context(longest + max_tokens)
     model = config.model
     return Plan(
-        config=config.model_copy(update={"verifier": verifier}),
+        config=config,
         data=data,
         identity=Identity(
             _fingerprint(model.name), model.name, data.fingerprint, config.run.seed, model.lora_rank, lora_alpha(model)
         ),
-        context=longest + max_tokens,
+        context=min(context, limit or context),
         stop_ids=frozenset({*end_token_ids(model, tokenizer), *config.rollout.stop_token_ids}),
         common_prefix=tuple(common.tolist()),
     )

@@ -25,7 +25,7 @@ def recover(parts: Parts, tick: Callable[[], None]) -> tuple[Control, str]:
         parts.learners.load(chunk for kind in ("weights", "optimizer") for chunk in checkpoint.chunks(kind))
     else:
         parts.logs.cut({})
-        parts.saver.save(Snapshot(), seconds=0.0)
+        parts.saver.save(Snapshot(), seconds=0.0, memory={})
         checkpoint = parts.saver.checkpoints.latest()
         assert checkpoint
 
@@ -39,6 +39,7 @@ def recover(parts: Parts, tick: Callable[[], None]) -> tuple[Control, str]:
     parts.evaluator.cut(checkpoint.version)
     parts.clock.set_back(checkpoint.manifest.seconds)
     parts.books.reset()
+    parts.ledger.restore(checkpoint.manifest.memory)
 
     control = Control(parts.store, generation)
     for problem in parts.record.set_aside:

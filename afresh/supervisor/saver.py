@@ -24,10 +24,10 @@ class Saver:
     def is_due(self, version: int) -> bool:
         return self._config.checkpoint_every > 0 and version % self._config.checkpoint_every == 0
 
-    def save(self, snapshot: Snapshot, seconds: float) -> None:
+    def save(self, snapshot: Snapshot, seconds: float, memory: dict[str, Any]) -> None:
         """Raises OSError if it cannot, and leaves the earlier checkpoints as they were."""
         if not self.checkpoints.at(snapshot.version):
-            manifest = Manifest(version=snapshot.version, seconds=seconds, logs=self._logs.lengths())
+            manifest = Manifest(version=snapshot.version, seconds=seconds, logs=self._logs.lengths(), memory=memory)
             self.checkpoints.save(manifest, self._files(snapshot))
         self.changed()
 

@@ -48,7 +48,8 @@ class RolloutShell:
         from afresh.actors.engine import start_engine
         from afresh.actors.rollout import RolloutActor
         from afresh.actors.rounds import Rounds
-        from afresh.core.prompts import Detokenizer, load_tokenizer
+        from afresh.core.prompts import load_tokenizer
+        from afresh.methods.loading import load_methods
         from afresh.verifiers.pool import VerifierPool
 
         self._shelf = shelf
@@ -57,7 +58,7 @@ class RolloutShell:
         )
         await self._grader.start()
         self._engine = await start_engine(job, hardware)
-        rounds = Rounds(job, self._engine, self._grader, Detokenizer(load_tokenizer(job.config.model)))
+        rounds = Rounds(job, self._engine, self._grader, load_tokenizer(job.config.model), load_methods(job.config))
         self._actor = RolloutActor(job, name, ray.util.get_node_ip_address(), self._engine, rounds, self._fetch)
         return self._engine.description
 
@@ -89,8 +90,9 @@ class LearnerShell:
     def open(self) -> None:
         _import_libraries()
         from afresh.learner.worker import LearnerWorker
+        from afresh.methods.loading import load_methods
 
-        self._worker = LearnerWorker(*self._arguments)
+        self._worker = LearnerWorker(*self._arguments, load_methods(self._arguments[0].config))
 
     def call(self, method: str, *arguments: Any) -> Any:
         return getattr(self._worker, method)(*arguments)

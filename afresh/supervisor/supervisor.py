@@ -125,7 +125,7 @@ class Supervisor:
         parts.batches.commit(generation, version)
         self._upkeep.read()
         self._upkeep.take_rounds()
-        parts.books.add_step(version, chains, groups, update, self._reporter.totals())
+        parts.books.add_step(version, chains, groups, update, self._reporter.totals() | parts.ledger.figures())
         self._bad_gradients = 0
         if version >= self._furthest:
             self._furthest = version + 1
@@ -179,9 +179,9 @@ class Supervisor:
     def _checkpoint(self, control: Control) -> bool:
         parts = self._parts
         parts.clock.enter("checkpointing")
-        snapshot = take_snapshot(parts.store, control.generation, parts.books.add_rounds)
+        snapshot = take_snapshot(parts.store, control.generation, parts.add_rounds)
         try:
-            parts.saver.save(snapshot, parts.clock.seconds)
+            parts.saver.save(snapshot, parts.clock.seconds, parts.ledger.memory)
         except OSError as error:
             parts.logs.note(
                 f"Cannot write the checkpoint of step {snapshot.version}: {error.strerror}. Free some space."

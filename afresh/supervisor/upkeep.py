@@ -62,7 +62,7 @@ class Upkeep:
     def take_rounds(self) -> None:
         assert self.control
         while rounds := self.control.take_rounds():
-            self._parts.books.add_rounds(rounds)
+            self._parts.add_rounds(rounds)
 
     def learner_progress(self) -> Any:
         return [self.beats[name].at for name in self._parts.learners.names if name in self.beats]

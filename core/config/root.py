@@ -9,12 +9,13 @@ from types import UnionType
 from typing import Any, Self, Union, get_args, get_origin
 
 import tomli_w
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, ValidationError, model_validator
 from pydantic_core import ErrorDetails
 
 from afresh.core.config.data import DataConfig
 from afresh.core.config.evaluation import EvalConfig
 from afresh.core.config.fates import FatesConfig
+from afresh.core.config.methods import CutsConfig, MentorConfig, MeshConfig, OwnMethodConfig
 from afresh.core.config.monitor import MonitorConfig
 from afresh.core.config.running import ClusterConfig, RunConfig
 from afresh.core.config.section import Section
@@ -36,8 +37,26 @@ class Config(Section):
     buffer: BufferConfig = BufferConfig()
     learner: LearnerConfig = LearnerConfig()
     eval: EvalConfig = EvalConfig()
+    cuts: CutsConfig = CutsConfig()
+    mentor: MentorConfig = MentorConfig()
+    mesh: MeshConfig = MeshConfig()
+    method: OwnMethodConfig = OwnMethodConfig()
     cluster: ClusterConfig = ClusterConfig()
     monitor: MonitorConfig = MonitorConfig()
+
+    @property
+    def may_use_samplers(self) -> bool:
+        return self.cuts.mode != "off" or self.method.name is not None
+
+    @model_validator(mode="after")
+    def _methods_combine(self) -> Self:
+        if self.mesh.prefixes:
+            self.mesh.check(self.buffer)
+        if self.cuts.mode != "off":
+            self.cuts.check(self.rollout, self.buffer, self.mesh.strategies if self.mesh.prefixes else 1)
+        if self.mentor.after_rounds:
+            self.mentor.check(self.buffer)
+        return self
 
     def located(self, base: Path) -> Self:
         sections = {name: section.located(base) for name, section in self}
@@ -149,7 +168,7 @@ def _explain(error: ErrorDetails) -> str:
         return f"{name} is required."
     message = error["msg"].removeprefix("Value error, ")
     if error["type"] == "value_error":
-        return f"{name}: {message}."
+        return f"{name}: {message}." if name else f"{message}."
     return f"{name} = {HIDDEN if name == 'buffer.url' else redact(repr(redact_settings(error['input'])))}: {message}."
 
 

@@ -140,6 +140,10 @@ class BufferConfig(Section):
     """The most rounds in a chain."""
     wait_for_reopened: bool = True
     """The learner takes no step that would make a reopened chain's leased round stale."""
+    filter: bool = True
+    """`false` is plain GRPO: every round is trained, mixed or not. It needs `retry_probability = 0`."""
+    history: bool = True
+    """`false`: a chain's failed rounds enter neither its group nor its baseline."""
     lease_seconds: PositiveFloat = 300.0
     """A lease, an actor or a learner step that shows no progress for this long is given up on."""
     stall_rounds: PositiveInt | None = None
@@ -153,6 +157,12 @@ class BufferConfig(Section):
         if url and not url.get_secret_value().startswith(("redis://", "rediss://", "unix://")):
             raise ValueError("must start with redis://, rediss:// or unix://")
         return url
+
+    @model_validator(mode="after")
+    def _retries_need_the_filter(self) -> Self:
+        if not self.filter and self.retry_probability:
+            raise ValueError("with filter = false no round is retried, so set retry_probability = 0")
+        return self
 
 
 class LearnerConfig(Placed):
@@ -178,6 +188,12 @@ class LearnerConfig(Placed):
     """AdamW's betas."""
     max_gradient_norm: PositiveFloat = 1.0
     """Gradients are clipped to this norm."""
+    advantages: Literal["anchored", "downsampled"] = "anchored"
+    """`downsampled`: keep no more negatives than positives, and take their mean as the baseline."""
+    divide_by_deviation: bool = False
+    """Divide a group's advantages by the standard deviation of its rewards, as GRPO first did."""
+    ratio: Literal["token", "sequence"] = "token"
+    """`sequence` is GSPO's: the geometric mean of a completion's ratios. It wants clips near 3e-4 and 4e-4."""
     loss: Literal["clipped", "weighted"] = "clipped"
     """`clipped`: the clipped policy gradient. `weighted`: the NGU authors' loss, with no clip."""
     clip_low: Share = 0.2

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import Counter
+from functools import partial
 from itertools import count
 
 import pytest
@@ -9,11 +10,13 @@ import torch
 
 from afresh.actors.engine import Hardware, Request, Sampling, start_engine
 from afresh.actors.loops import ends_in_loop
+from afresh.actors.samplers import describe
 from afresh.core.config import load_config
 from afresh.core.job import Job
 from afresh.core.models import add_adapter, load_model
 from afresh.core.records import floats, ints
 from afresh.core.weights import Weights, to_chunks
+from afresh.methods.cuts import flatten
 from support.gradients import own_logprobs
 from support.models import EOS, PAD, make_tokenizer, save_model
 
@@ -27,7 +30,8 @@ class Bench:
 
     def __init__(self, engine, folder, lora_rank=0, **rollout):
         settings = {"model": {"name": folder, "lora_rank": lora_rank}, "data": {"train": "-"}}
-        self.config = load_config({**settings, "rollout": {"engine": engine, **rollout}})
+        cuts = {"mode": "off" if rollout else "mixed"}  # which has vLLM load the samplers
+        self.config = load_config({**settings, "cuts": cuts, "rollout": {"engine": engine, **rollout}})
         self.temperature = self.config.rollout.temperature
         self.loop, self.models, self.versions = asyncio.new_event_loop(), {}, count(1)
         job = Job(self.config, "run", "", context=1024, stop_ids=frozenset(), common_prefix=tuple(PREFIX))
@@ -119,6 +123,41 @@ def test_truncation_limits_the_draw_but_not_the_logprob(bench, truncation):
     completions = bench.sample(count=96, max_tokens=1, **truncation)
     assert {int(ints(each.ids)[0]) for each in completions} == set(order[:kept].tolist())
     bench.check(completions[:4])
+
+
+def test_each_request_of_a_mixed_batch_follows_its_own_sampler(bench):
+    probabilities, order = bench.next_token().sort(descending=True)
+    floor = probabilities[2:4].mean().item()
+    samplers = {
+        "top five": (0, 0.0, set(order[:5].tolist())),
+        "over the floor": (0, floor, set(order[:3].tolist())),
+        "none left": (0, 0.99, {order[0].item()}),
+    }
+
+    def cuts(after, floor):
+        return describe(partial(flatten, after=after, top_k=5, min_probability=floor))
+
+    async def together():
+        requests = [
+            bench.request(count=8, max_tokens=1, seed=8 * i, sampler=sampler)
+            for i in range(20)
+            for sampler in (*(cuts(*each[:2]) for each in samplers.values()), None)
+        ]
+        return await asyncio.gather(*requests, bench.request(count=8, sampler=cuts(3, 0.99)))
+
+    *drawn, late = bench.run(together())
+    *counts, plain = (Counter(int(ints(each.ids)[0]) for part in drawn[i::4] for each in part) for i in range(4))
+    for found, (_, _, allowed) in zip(counts, samplers.values(), strict=True):
+        assert found.keys() == allowed
+        assert sum((each - 160 / len(allowed)) ** 2 / (160 / len(allowed)) for each in found.values()) < 18
+    assert len(plain) > 40
+    bench.check([*drawn[0], *late])
+    model = bench.models[max(bench.models)]
+    greedy = [
+        model(torch.tensor([PROMPT + ints(each.ids).tolist()])).logits[0, -9:-1].argmax(-1).numpy() == ints(each.ids)
+        for each in late
+    ]
+    assert [all(each[place] for each in greedy) for place in range(8)] == [False] * 3 + [True] * 5
 
 
 def test_a_seed_repeats_and_its_samples_differ(bench):

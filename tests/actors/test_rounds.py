@@ -6,7 +6,6 @@ from afresh.actors.rounds import Rounds
 from afresh.core.chains import Chain
 from afresh.core.config import load_config
 from afresh.core.job import Job
-from afresh.core.prompts import Detokenizer
 from afresh.core.records import Completion, Group, Problem, Prompt, Verdict, pack_floats, pack_ints
 from afresh.learner.trainer import rows_of
 from support.models import EOS, PAD, make_tokenizer
@@ -23,7 +22,7 @@ class Grader:
 
 def score(sampled, **rollout):
     config = load_config({"model": {"name": "-"}, "data": {"train": "-"}, "rollout": rollout})
-    rounds = Rounds(Job(config, "run", "", 99, frozenset()), None, Grader(), Detokenizer(TOKENIZER))
+    rounds = Rounds(Job(config, "run", "", 99, frozenset()), None, Grader(), TOKENIZER)
     completions = [
         Completion(pack_ints(ids), pack_floats([-1] * len(ids)), pack_ints([3] * len(ids)), "stop") for ids in sampled
     ]
@@ -35,7 +34,7 @@ def test_just_the_sampled_ids_reach_the_loss():
     sampled = [[*CAT, EOS], [*CAT, PAD], [*CAT, 127], CAT]
     completions, rollouts = score(sampled)
     assert [(each.text, each.verdict.score) for each in rollouts] == [("A cat", 1)] * 4
-    rows = rows_of(Group("c", PROMPT, completions, 4, 4), [0] * 4, version=3)
+    rows = rows_of([Group("c", PROMPT, completions, 4, 4)], [dict.fromkeys(range(4), 0)], version=3)
     assert [(row.ids[: row.start].tolist(), row.ids[row.start :].tolist()) for row in rows] == [
         ([0, 9], ids) for ids in sampled
     ]

@@ -3,8 +3,9 @@ import pytest
 
 from afresh.buffer.snapshot import Snapshot, take_snapshot
 from afresh.buffer.store import Store, Superseded
-from afresh.core.chains import Evaluation
+from afresh.core.chains import Chain, Evaluation, Outcome
 from afresh.core.errors import AfreshError
+from afresh.core.method import Decision
 from afresh.core.records import decode, encode
 from support.buffers import Buffer, prompt
 from support.redis_server import RedisServer
@@ -180,7 +181,7 @@ def test_an_older_generation_is_refused(buffer):
         lambda: buffer.batches.pull(1, 0),
         lambda: buffer.batches.commit(1, 0),
         lambda: take_snapshot(buffer.store, 1),
-        lambda: old.open_chains([(9, prompt())], 10),
+        lambda: old.open_chains([Chain("9", prompt())], 10),
     )
     for call in refused:
         with pytest.raises(Superseded):
@@ -223,6 +224,47 @@ def test_evaluation_rounds_go_to_one_version_and_open_no_chain(buffer):
     [report] = buffer.control.take_rounds()
     assert (report.problem, report.scores, report.outcome) == ("held-out", MIXED, None)
     assert (buffer.counts["opened"], buffer.counts["leased"], "samples" in buffer.counters) == (1, 1, False)
+
+
+def test_with_no_filter_every_round_is_trained(redis_url):
+    buffer = Buffer(redis_url, groups=3, filter=False, retry_probability=0)
+    buffer.open(3)
+    assert [buffer.play(each) for each in (WRONG, RIGHT, MIXED)] == ["ready"] * 3
+    assert [scores(group) for group in buffer.step()] == [WRONG, RIGHT, MIXED]
+
+
+def test_with_no_history_only_the_last_round_counts(redis_url):
+    buffer = Buffer(redis_url, history=False, retry_probability=1)
+    buffer.open()
+    assert [buffer.play(WRONG), buffer.play(MIXED)] == ["retry", "ready"]
+    [group] = buffer.step()
+    assert (scores(group), group.chain_samples, group.chain_reward_sum) == (MIXED, 4, 1)
+
+
+def test_a_child_has_its_own_baseline_and_a_cap_that_survives_a_restore(buffer):
+    def fail_with_child(lease):
+        decision = Decision(Outcome.RETRY, {"note": 1}, most_children=1)
+        return buffer.submit(lease, WRONG, decision=decision, child=prompt("hinted"))
+
+    buffer.open()
+    assert fail_with_child(buffer.lease()[0]) == "given_up"
+    buffer.restore(take_snapshot(buffer.store, 1))
+    child, other = buffer.lease(2)
+    assert (child.chain.parent, child.chain.notes, fail_with_child(other)) == ("0000000000", {"note": 1}, "retry")
+    buffer.submit(child, MIXED)
+    [group] = buffer.step()
+    assert (group.prompt.problem.id, group.chain_samples) == ("hinted", 4)
+    assert fail_with_child(buffer.lease()[0]) == "given_up"
+    assert 2 * buffer.counts["opened"] == sum(buffer.counts.values()) == 8
+
+
+def test_a_method_cannot_retry_past_max_rounds(redis_url):
+    buffer = Buffer(redis_url, max_rounds=2)
+    buffer.open()
+    assert [buffer.submit(buffer.lease()[0], RIGHT, decision=Decision("retry", {})) for _ in range(2)] == [
+        "retry",
+        "given_up",
+    ]
 
 
 def test_runs_share_a_server(buffer, redis_url):

@@ -9,7 +9,7 @@ import torch
 
 from afresh.learner import state
 from afresh.learner.sharding import Ranks
-from support.gradients import assert_same_gradient, gradient_of, make_groups, make_trainer
+from support.gradients import assert_same_gradient, gradient_of, make_groups, make_trainer, mesh_case
 from support.models import make_model
 
 CASES = {
@@ -25,6 +25,12 @@ def gradients(folder, ranks):
         name: gradient_of(make_trainer(folder, ranks=ranks, **settings), make_groups(make_model(), lengths))
         for name, (settings, lengths) in CASES.items()
     }
+
+
+def meshed(folder, ranks):
+    trainer, groups = mesh_case(folder, ranks, micro_batch_tokens=25)
+    groups = groups[:1]  # so that it is split between the ranks
+    return gradient_of(trainer, groups), trainer.step(groups, 0, 0.0).metrics
 
 
 def step_from(folder, ranks, chunks):
@@ -62,6 +68,13 @@ def test_two_workers_give_the_gradient_of_one(tiny_model, two_ranks, case):
     assert_same_gradient(two_ranks["gradients"][case], expected)
 
 
+def test_the_balance_loss_and_mei_of_a_group_split_over_ranks(tiny_model, two_ranks):
+    gradient, metrics = meshed(tiny_model, Ranks())
+    assert_same_gradient(two_ranks["mesh"][0], gradient, tolerance=1e-3)
+    assert two_ranks["mesh"][1] == pytest.approx(metrics, rel=1e-2, abs=1e-6)
+    assert metrics["method_loss"] > 1e-3
+
+
 def test_a_checkpoint_moves_between_worker_counts(tiny_model, two_ranks):
     from afresh.core.weights import from_chunks
 
@@ -77,6 +90,7 @@ if __name__ == "__main__":
     torch.distributed.init_process_group("gloo", f"file://{place}/meeting", rank=int(rank), world_size=2)
     ranks = Ranks(int(rank), 2)
     results = {"gradients": gradients(model, ranks), "state": step_from(model, ranks, torch.load(f"{place}/one.pt"))}
+    results["mesh"] = meshed(model, ranks)
     if rank == "0":
         torch.save(results, f"{place}/two.pt")
     torch.distributed.destroy_process_group()

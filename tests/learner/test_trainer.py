@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from afresh.core.config import LearnerConfig
 from afresh.core.records import pack_floats
 from afresh.learner import packing, state
-from afresh.learner.loss import policy_loss
+from afresh.learner.loss import policy_loss, ratio
 from afresh.learner.schedule import learning_rate
 from support.gradients import make_groups, make_trainer
 from support.models import make_model, save_model
@@ -41,7 +41,9 @@ def test_shuffled_groups_of_unequal_size_each_sum_to_zero(tiny_model):
 @pytest.mark.parametrize("advantage", [1.0, -1.0, 0.0])
 def test_a_huge_log_ratio_gives_a_finite_gradient(loss, advantage):
     logprobs = torch.tensor([-1.0, -151.0], requires_grad=True)
-    losses, _ = policy_loss(logprobs, logprobs.detach().flip(0), torch.full([2], advantage), LearnerConfig(loss=loss))
+    losses, _ = policy_loss(
+        logprobs, ratio(logprobs, logprobs.detach().flip(0)), torch.full([2], advantage), LearnerConfig(loss=loss)
+    )
     losses.sum().backward()
     assert losses.isfinite().all() and logprobs.grad.isfinite().all()
 

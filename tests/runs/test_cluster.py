@@ -55,9 +55,12 @@ def test_a_run_on_a_cluster(make_run, tmp_path):
         joined = {round["chain"] for round in run.rounds if round["actor"] == "actor-2"}
         assert joined & {group["chain"] for group in run.groups}
 
+        cluster.add_node(4, "--num-cpus=1", '--resources={"trainer": 1}')
         steps = run.status["step"] + 5
         submit = [RAY, "job", "submit", "--address=http://127.0.0.1:8265", "--"]
-        job = cluster.run(1, *submit, *AFRESH, "train", run.config_file, "--learner.steps", steps)
+        job = cluster.run(
+            1, *submit, *AFRESH, "train", run.config_file, "--learner.steps", steps, "--learner.workers", 2
+        )
         assert f"Finished at step {steps}" in job.stdout, job.stdout + job.stderr
         run.audit()
         assert (run.dir / "model" / "model.safetensors").is_file()

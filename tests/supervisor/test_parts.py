@@ -9,6 +9,7 @@ from afresh.buffer.snapshot import take_snapshot
 from afresh.core.config import load_config
 from afresh.core.errors import AfreshError, ConfigError
 from afresh.core.footprint import GB, Shape, learner_bytes, split_gpu
+from afresh.core.method import Methods
 from afresh.core.run_folder import RunFolder
 from afresh.supervisor.autoscaler import Autoscaler, Reading
 from afresh.supervisor.failures import Restarts
@@ -20,10 +21,10 @@ from support.models import make_model
 
 def test_each_epoch_visits_each_problem_once_across_a_restore(redis_url):
     buffer, prompts = Buffer(redis_url), [prompt(str(i)) for i in range(7)]
-    Feeder(prompts, 0, epochs=2).feed(buffer.control, 7, set_aside=[])
+    Feeder(prompts, 0, epochs=2, methods=Methods()).feed(buffer.control, 7, set_aside=[])
     buffer.lease(3)
     buffer.restore(snapshot := take_snapshot(buffer.store, 1))
-    feeder = Feeder(prompts, 0, epochs=2)
+    feeder = Feeder(prompts, 0, epochs=2, methods=Methods())
     feeder.position = snapshot.counters["position"]
     feeder.feed(buffer.control, 100, set_aside=["4"])
     visits = [lease.chain.prompt.problem.id for lease in buffer.lease(3)]

@@ -7,7 +7,7 @@ from afresh.buffer.control import Control, chain_counts
 from afresh.buffer.leases import Leases
 from afresh.buffer.snapshot import Snapshot, restore_snapshot
 from afresh.buffer.store import Store
-from afresh.core.chains import Rollout
+from afresh.core.chains import Chain, Rollout
 from afresh.core.config import BufferConfig
 from afresh.core.records import Completion, Problem, Prompt, Verdict, pack_floats, pack_ints
 
@@ -53,19 +53,21 @@ class Buffer:
 
     def open(self, count=1):
         start = self.counters.get("position", 0)
-        self.control.open_chains([(i, prompt(f"p{i}")) for i in range(start, start + count)], start + count)
+        self.control.open_chains(
+            [Chain(f"{i:010}", prompt(f"p{i}")) for i in range(start, start + count)], start + count
+        )
 
     def lease(self, wanted=1, version=None, idle=True):
         state = self.store.state()
         return self.leases.lease(state, state.version if version is None else version, wanted, idle)
 
-    def submit(self, lease, scores, version=None):
+    def submit(self, lease, scores, version=None, **decided):
         """A score of None is a verifier error."""
         version = lease.version if version is None else version
         verdicts = [Verdict(error="broken") if score is None else Verdict(score, score) for score in scores]
         rollouts = [Rollout("text", 3, "stop", version, version, verdict) for verdict in verdicts]
         return self.leases.submit(
-            lease, [completion(score, version) for score in scores if score is not None], rollouts
+            lease, [completion(score, version) for score in scores if score is not None], rollouts, **decided
         )
 
     def play(self, scores):

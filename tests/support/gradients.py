@@ -3,19 +3,27 @@
 import random
 
 import torch
+from msgspec.structs import replace
 
-from afresh.core.config import LearnerConfig, ModelConfig
+from afresh.core.config import LearnerConfig, ModelConfig, load_config
+from afresh.core.method import Methods
 from afresh.core.records import Completion, Group, floats, ints, pack_floats, pack_ints
 from afresh.learner.sharding import Ranks
 from afresh.learner.trainer import Sampled, Trainer
+from afresh.methods.loading import load_methods
 from support.buffers import prompt
+from support.models import make_model
 
 CPU = torch.device("cpu")
 
 
-def make_trainer(folder, temperature=1.0, lora_rank=0, ranks=None, device=CPU, dtype="float32", **settings):
+def make_trainer(
+    folder, temperature=1.0, lora_rank=0, ranks=None, device=CPU, dtype="float32", methods=None, **settings
+):
     model, sampled = ModelConfig(name=folder, lora_rank=lora_rank, dtype=dtype), Sampled(temperature, context=512)
-    return Trainer(model, LearnerConfig(**settings), sampled, device, ranks=ranks or Ranks())
+    return Trainer(
+        model, LearnerConfig(**settings), sampled, device, ranks=ranks or Ranks(), methods=methods or Methods()
+    )
 
 
 def own_logprobs(model, prompt_ids, ids, temperature=1.0):
@@ -42,12 +50,44 @@ def make_groups(model, lengths=((1, 3, 20, 60), (2, 2), (5, 9, 4)), temperature=
     return groups
 
 
+def mesh_case(folder, ranks=None, **settings):
+    """A trainer that has left its start, and groups with three, two and one strategies that work."""
+    mesh = {"prefixes": list("abcd"), "weight": 0.5}
+    config = load_config({"model": {"name": folder}, "data": {"train": "-"}, "mesh": mesh})
+    trainer, groups = make_trainer(folder, ranks=ranks, methods=load_methods(config), **settings), []
+    plain = make_groups(make_model(), lengths=((2, 5, 3, 9, 4, 4), (3, 6, 2), (4, 2, 5)))
+    for group, scores in zip(plain, ([1, 1, 1, 0, 1, 0], [1, 0, 1], [0, 1, 0]), strict=True):
+        completions = [
+            replace(
+                each,
+                score=score,
+                reward=score,
+                tags={"strategy": i % 4},
+                prompt_ids=group.prompt.ids + pack_ints([50 + i % 4]),
+            )
+            for i, (each, score) in enumerate(zip(group.completions, scores, strict=True))
+        ]
+        groups.append(replace(group, completions=completions, chain_reward_sum=sum(scores)))
+    trainer.step(plain, 0, learning_rate=1e-3)
+    return trainer, groups
+
+
+def plain_mei(model, group):
+    vectors = []
+    for each in group.completions:
+        prompt_ids, ids = ints(group.prompt.ids).tolist(), ints(each.ids).tolist()
+        nudge = torch.zeros(model.config.vocab_size, requires_grad=True)
+        logits = model(torch.tensor([prompt_ids + ids])).logits[0, len(prompt_ids) - 1 : -1] + nudge
+        vectors.append(torch.autograd.grad(logits.log_softmax(-1)[range(len(ids)), ids].sum(), nudge)[0])
+    return (sum(vectors).square().sum() / sum(each.square().sum() for each in vectors)).item()
+
+
 def plain_gradient(model, groups, temperature=1.0, loss="clipped", kl=0.0, start=None):
     terms = []
     for group in groups:
         mean = sum(each.reward for each in group.completions) / len(group.completions)
         for each in group.completions:
-            row = (ints(group.prompt.ids).tolist(), ints(each.ids).tolist(), temperature)
+            row = (ints(each.prompt_ids or group.prompt.ids).tolist(), ints(each.ids).tolist(), temperature)
             logprobs = own_logprobs(model, *row)
             for token, (logprob, sampled) in enumerate(zip(logprobs, floats(each.logprobs).tolist(), strict=True)):
                 term = -objective(logprob, sampled, each.reward - mean, loss)

@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+import zlib
 
 
 def letter(completion):
@@ -34,3 +35,8 @@ def poison(completion, prompt):
 def huge(completion):
     """A shaped reward past float32."""
     return {"score": coin(completion), "reward": 1e60 * coin(completion)}
+
+
+def rare(completion):
+    """About one in five."""
+    return float(zlib.crc32(completion.encode()) % 5 == 0)

@@ -1,0 +1,24 @@
+"""A method's sampler as text, so that an engine in another process can find it."""
+
+import json
+from collections.abc import Callable
+from functools import cache, partial
+from importlib import import_module
+from typing import Any
+
+from afresh.core.errors import ConfigError
+from afresh.core.method import Sampler
+
+
+def describe(sampler: Sampler) -> str:
+    function: Any = sampler.func if isinstance(sampler, partial) else sampler
+    name = getattr(function, "__qualname__", "")
+    if not name.isidentifier() or getattr(sampler, "args", ()):
+        raise ConfigError(f"A sampler must be a module-level function, or a partial of one with keywords: {sampler}.")
+    return json.dumps([function.__module__, name, getattr(sampler, "keywords", {})], sort_keys=True)
+
+
+@cache
+def resolve(description: str) -> Callable[[Any, Any], Any]:
+    module, name, keywords = json.loads(description)
+    return partial(getattr(import_module(module), name), **keywords)
