@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from afresh.commands import check, export, grade, status, steer, train
+from afresh.commands import audit, check, evaluate, export, grade, report, status, steer, train
 from afresh.core.errors import AfreshError
 
 app = typer.Typer(
@@ -14,10 +14,14 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+OVERRIDES = {"allow_extra_args": True, "ignore_unknown_options": True}
 for command in (train.demo, train.train, check.check, grade.grade):
-    app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(command)
+    app.command(context_settings=OVERRIDES)(command)
 for plain in (train.init, *status.COMMANDS, steer.scale, steer.stop, export.export):
     app.command()(plain)
+app.command("eval", context_settings=OVERRIDES)(evaluate.evaluate)
+app.command()(report.report)
+app.command(context_settings=OVERRIDES)(audit.audit)
 
 
 def main() -> None:

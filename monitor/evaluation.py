@@ -1,19 +1,27 @@
-"""An evaluation's stored results, and its figures."""
+"""An evaluation's stored results."""
 
+import hashlib
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 from msgspec import Struct
 
+from afresh.core.records import Verdict
 from afresh.core.run_folder import FORMAT, RunFolder, read_versioned, write_json
 
+LONGEST_TEXT = 100  # characters of an answer or a column's value that are kept
 
-class Result(Struct, frozen=True):
+
+class Result(Struct, frozen=True, omit_defaults=True):
     """Of one problem. Completions with a verifier error are left out."""
 
     problem: str
     scores: list[float]
     answers: list[str | None]
+    tests: list[str] = []  # for code, of each completion: "1" for each test that it passed, else "0"
+    columns: dict[str, str] = {}
 
 
 class Evaluated(Struct, frozen=True, kw_only=True):
@@ -30,6 +38,38 @@ class Evaluated(Struct, frozen=True, kw_only=True):
             for name, results in self.sets.items()
         }
         return {name: fmean(each) for name, each in rates.items() if each}
+
+
+def result_of(problem: str, verdicts: Iterable[Verdict]) -> Result:
+    graded = [each for each in verdicts if each.error is None]
+    tests = ["".join("01"[bool(passed)] for passed in each.details.get("tests", ())) for each in graded]
+    most = max(map(len, tests), default=0)
+    return Result(
+        problem,
+        [each.score for each in graded],
+        [each.answer and _shortened(each.answer) for each in graded],
+        [each.ljust(most, "0") for each in tests if most],  # a check that timed out reports no tests
+    )
+
+
+def short_columns(columns: Mapping[str, Any]) -> dict[str, str]:
+    """Those that problems can be grouped by. Dots reach inside a column."""
+    return {name: text for name, text in _flat(columns) if 0 < len(text) <= LONGEST_TEXT}
+
+
+def _flat(columns: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    for name, value in columns.items():
+        if isinstance(value, Mapping):
+            yield from _flat(value, f"{prefix}{name}.")
+        elif isinstance(value, str | int | float):
+            yield f"{prefix}{name}", str(value).strip()
+
+
+def _shortened(answer: str) -> str:
+    """Equal only for equal answers, which is all that a vote needs."""
+    if len(answer) <= LONGEST_TEXT:
+        return answer
+    return f"{answer[:40]}… {hashlib.blake2b(answer.encode(errors='replace'), digest_size=8).hexdigest()}"
 
 
 def evaluation_path(folder: RunFolder, step: int) -> Path:

@@ -2,12 +2,22 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
+from msgspec.structs import replace
+
 from afresh.buffer.control import Control
 from afresh.core.chains import Evaluation, Round
 from afresh.core.config import EvalConfig
 from afresh.core.records import Prompt
 from afresh.core.run_folder import RunFolder
-from afresh.monitor.evaluation import Evaluated, Result, evaluation_path, read_evaluations, write_evaluation
+from afresh.monitor.evaluation import (
+    Evaluated,
+    Result,
+    evaluation_path,
+    read_evaluations,
+    result_of,
+    short_columns,
+    write_evaluation,
+)
 
 
 class Evaluator:
@@ -40,19 +50,15 @@ class Evaluator:
         )
 
     def take(self, round: Round) -> None:
-        verdicts = [each.verdict for each in round.rollouts if each.verdict.error is None]
         assert round.evaluation
-        self.add(
-            round.evaluation,
-            Result(round.problem, [each.score for each in verdicts], [each.answer for each in verdicts]),
-        )
+        self.add(round.evaluation, result_of(round.problem, (each.verdict for each in round.rollouts)))
 
     def add(self, evaluation: Evaluation, result: Result) -> None:
         if not self._open or evaluation.version != self._open.step:
             return
         self._open.sets[evaluation.name].append(result)
         if all(len(self._open.sets[name]) == len(prompts) for name, prompts in self._sets.items()):
-            done, self._open = self._open, None
+            done, self._open = self._described(self._open), None
             write_evaluation(self._folder, done)
             self.passes[done.step] = done.pass_at_1()
             rates = ", ".join(f"{rate:.3f} on {name}" for name, rate in self.passes[done.step].items())
@@ -64,3 +70,11 @@ class Evaluator:
         for step in [step for step in self.passes if step > version]:
             evaluation_path(self._folder, step).unlink(missing_ok=True)
             del self.passes[step]
+
+    def _described(self, evaluated: Evaluated) -> Evaluated:
+        """With each problem's columns, so that a report needs no data file."""
+        sets = {}
+        for name, prompts in self._sets.items():
+            columns = {each.problem.id: short_columns(each.problem.columns) for each in prompts}
+            sets[name] = [replace(each, columns=columns.get(each.problem, {})) for each in evaluated.sets[name]]
+        return replace(evaluated, sets=sets)

@@ -1,0 +1,134 @@
+"""`afresh eval`."""
+
+from __future__ import annotations
+
+import os
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from afresh.core.errors import AfreshError, ConfigError
+from afresh.core.text import printable
+
+if TYPE_CHECKING:
+    from afresh.core.config import Config
+    from afresh.evaluating import Seen
+    from afresh.monitor.evaluation import Result
+    from afresh.monitor.figures import Table
+
+By = Annotated[list[str] | None, typer.Option(metavar="COLUMN", help="Group by it. Default: those with few values.")]
+
+
+def evaluate(
+    context: typer.Context,
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A hub id, a model's folder, or a finished run.")],
+    data: Annotated[str, typer.Argument(metavar="DATA", help="Problems, as in data.eval.")],
+    config: Annotated[Path | None, typer.Option(metavar="CONFIG.toml", help="Prompt, sample and verify by it.")] = None,
+    by: By = None,
+    start: Annotated[Path | None, typer.Option(metavar="FILE", help="Earlier results, to show the gain.")] = None,
+    out: Annotated[Path | None, typer.Option(metavar="FILE", help="Write each problem's results.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
+) -> None:
+    """Measure any model's pass@1, pass@k and maj@k. Takes overrides such as --eval.samples 16."""
+    import msgspec
+
+    from afresh.core.run_folder import FORMAT, write_json
+
+    settings = _settings(model, data, config, context.args)
+    if out and (out.is_dir() or not os.access(out.absolute().parent, os.W_OK)):
+        raise AfreshError(f"Cannot write to {out}: it must be a file in a folder that you can write to.")
+
+    from afresh import evaluating
+    from afresh.monitor.evaluation import short_columns
+    from afresh.monitor.figures import check_column, tables
+
+    seen = evaluating.Seen()
+    problems = evaluating.read_held_out(settings, settings.data.train, seen)
+    for column in by or ():
+        check_column(column, (name for each in problems for name in short_columns(each.columns)))
+    earlier = _read_start(start, {each.id for each in problems}) if start else []
+    # With the start's own random numbers, its luck would repeat.
+    evaluated = evaluating.evaluate(settings, problems, seen, _progress, draw=_digest(earlier))
+    if out:
+        write_json(out, evaluated)
+    print(printable("\n".join(_notes(settings, seen))), file=sys.stderr)
+    if not (found := tables(evaluated.sets[evaluating.SET], earlier, by or ())):
+        raise AfreshError("No completion could be scored.")
+    if as_json:
+        print(msgspec.json.encode({"format": FORMAT, "tables": found, "fates": seen.fates}).decode())
+    else:
+        print("\n\n".join(map(_text, found)) + "\n\nIn brackets: 95% intervals over problems.")
+
+
+def _settings(model: str, data: str, config: Path | None, overrides: list[str]) -> Config:
+    from afresh.core.config import load_config
+    from afresh.core.run_folder import RunFolder
+
+    if (folder := RunFolder(model)).record.is_file():
+        if not folder.model.is_dir():
+            raise AfreshError(f"The run {model} has no model/ yet. `afresh export` writes one from a checkpoint.")
+        model, config = str(folder.model), config or folder.config
+    # What is named here is found from the working directory, before the config's folder.
+    model, data = (str(Path(name).absolute()) if os.path.exists(name) else name for name in (model, data))  # noqa: PTH110
+    named = [f"--model.name={model}", f"--data.train={data}", "--data.eval=none", "--model.lora_rank=0"]
+    settings = load_config(config or {}, [*named, *overrides])
+    if any(word.startswith("--eval.sets") for word in overrides):
+        raise ConfigError("eval.sets is for training's named sets. Here, use --eval.samples and its like.")
+    # Settings for one of training's sets are not for DATA.
+    general = settings.eval.model_copy(update={"sets": {}})
+    return settings.model_copy(update={"eval": general})
+
+
+def _read_start(path: Path, ids: set[str]) -> list[Result]:
+    from afresh.core.run_folder import read_versioned
+    from afresh.monitor.evaluation import Evaluated
+
+    try:
+        sets = read_versioned(path, Evaluated).sets.values()
+    except OSError as error:
+        raise AfreshError(f"Cannot read {path}: {error.strerror}.") from None
+    matching = [found for results in sets if (found := [each for each in results if each.problem in ids])]
+    if not matching:
+        raise AfreshError(f"{path} has none of these problems, which are known by file and row, such as {min(ids)}.")
+    if len(matching) > 1:
+        raise AfreshError(
+            f"Several sets in {path} have a problem with the same id as one here, so none can be the start."
+        )
+    return matching[0]
+
+
+def _digest(results: list[Result]) -> str:
+    from afresh.core.chains import seed_of
+
+    return f"{seed_of([(each.scores, each.answers) for each in results])}-" if results else ""
+
+
+def _progress(done: int, total: int) -> None:
+    if sys.stderr.isatty():
+        print(f"\r{done:,} of {total:,} problems", end="\n" * (done == total), file=sys.stderr, flush=True)
+
+
+def _notes(config: Config, seen: Seen) -> list[str]:
+    used, count = config.eval.sampling("", config.rollout), seen.fates.total()
+    fates = ", ".join(f"{number / count:.1%} {fate}" for fate, number in seen.fates.most_common())
+    return [
+        *seen.data.lines(),
+        "Sampled with " + ", ".join(f"{name} = {value:g}" for name, value in used._asdict().items()) + ".",
+        f"{count:,} completions, of {seen.tokens / count:.1f} tokens on average: {fates}.",
+        *([f"Verifier errors are left out. The first: {seen.first_error}"] if seen.first_error else []),
+    ]
+
+
+def _text(table: Table) -> str:
+    from rich.cells import cell_len
+
+    lines = [[table.title, "problems", *table.names]]
+    lines += [[row.label, f"{row.problems:,}", *map(row.cell, table.names)] for row in table.rows]
+    cells = [[printable(" ".join(cell.split())) for cell in line] for line in lines]
+    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+    padded = (
+        [cell + " " * (width - cell_len(cell)) for cell, width in zip(line, widths, strict=True)] for line in cells
+    )
+    return "\n".join("  ".join(line).rstrip() for line in padded)

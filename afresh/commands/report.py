@@ -1,0 +1,28 @@
+"""`afresh report`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from afresh.commands.evaluate import By
+from afresh.core.errors import AfreshError
+from afresh.core.text import printable
+
+
+def report(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Run folders, live or finished.")],
+    out: Annotated[Path, typer.Option(metavar="FILE", help="The page to write.")] = Path("report.html"),
+    start: Annotated[int | None, typer.Option(metavar="STEP", help="Measure gain from it. Default: the first.")] = None,
+    by: By = None,
+) -> None:
+    """Compare runs in one HTML file: by steps, sampled tokens and time, with the gain by starting difficulty."""
+    from afresh.core.run_folder import RunFolder
+    from afresh.monitor.report import render
+
+    page = render([RunFolder.existing(run) for run in runs], start, by or ())
+    try:
+        out.write_text(page, encoding="utf-8")
+    except OSError as error:
+        raise AfreshError(f"Cannot write {out}: {error.strerror}.") from None
+    print(printable(f"Wrote {out}."))
