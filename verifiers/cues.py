@@ -10,7 +10,7 @@ def _cue(pattern: str) -> re.Pattern[str]:
 # An answer follows.
 MARKER = _cue(
     r"(?=[#afcbr答最故])(?:"  # the first letters, which makes the search several times faster
-    r"(?P<hash>(?<!#)#{4})(?!#)|^A:|(?:答案|最终结果)\s?(?:应该?|就)?[是为:选]|答:|故选"
+    r"(?P<hash>(?<!#)#{4})(?!#)|^A:|(?:答案|最终结果)\s?(?:应该?|就)?[是为:选】\]]|答:|故选"
     r"|\bans(?:wer)?(?= \(?(?-i:[A-Z])\)?\.? *$)"
     r"|\b(?:answer|ans|final result|(?:correct|best|right) (?:option|choice))(?: to (?:the|this|your) \w+| here)?"
     r"[*_]{0,3}(?: ?[:=]| - |(?= {0,3}\n)"
@@ -31,7 +31,7 @@ NEXT_QUESTION = _cue(
 )
 # Working may look like this too, so it counts as a new question only between two statements.
 NEW_TASK = _cue(
-    r"^(?:[ #*]{0,8}(?:example|task|exercise|problem|question)(?: ?\d+)?[*]{0,3}(?:[:.]|$)"
+    r"^(?:[ #*]{0,8}(?:example|task|exercise|problem|question|instruction|input|prompt)(?: ?\d+)?[*]{0,3}(?:[:.]|$)"
     r"|(?![^\n]*\b(?:i|we|wait|but|let|check|so|hmm)\b)(?=[^\n]*\d)(?:[^\n?]{1,400}[.,] )?(?:how|what)\b[^\n?]*\? *$)"
 )
 
@@ -41,7 +41,8 @@ SUPPOSED = _cue(
     r"|\b(?:wrong|incorrect|tempting|naive|mistaken) \Z"
 )
 DENIED = _cue(
-    r"(?:\bnot|n't|\bnever|\bcannot|\bthan|answer is at (?:least|most)|不是|不等于|不为)"
+    r"(?:\bnot|n't|\bnever|\bcannot|\bthan|nowhere near|far from|instead of"
+    r"|answer is at (?:least|most)|不是|不等于|不为)"
     r"(?: (?:be|equal|to|the|think|answer|is))*(?:[ $*]|\\\()*\Z"
 )
 MENTIONED = _cue(
@@ -65,6 +66,7 @@ AND = _cue(r"(?P<unit>),? and | ?[,和] ?")
 DOUBT = _cue(
     r"\b(?:maybe|perhaps|possibly|alternatively|(?:could|might|may) (?:also |equally |just as well )?be"
     r"|(?:equally|as) (?:likely|plausible|possible)|(?:another|other|second) (?:candidate|possib|option|guess)\w*"
+    r"|(?:under|on|in|by|with) (?:another|the other)|(?:reading|interpretation)s?,? (?:it|gives)|depending on"
     r"|also possible|(?:can ?not|can't) (?:choose|decide|tell)|not sure|unsure|one of (?:these|them)|either one"
     r"|take your pick|otherwise|or else)\b|^\W{0,3}(?:and |but |or )?if\b|"
     r"^\W{0,3}or\b|\bor\W{0,3}(?:the )?\Z|也可能|或者|也许|不确定"
@@ -89,8 +91,8 @@ COMPARED = _cue(r"[ *]*(?:\w+ )?(?:less|more|fewer|greater|larger|smaller|higher
 DIGRESSION = _cue(r";|\b(?:but|however|although|and i|(?:in|from|of) the (?:question|problem))\b|但是")
 REVISED = _cue(r"\b(?:it is|it's|(?:it|that) (?:should|must) be|make that|i meant?)\b(?: actually| really)? |应该是")
 UNFINISHED = _cue(
-    r"\b(?:(?:do not|don't) know|not sure|unsure|no idea|give up|stuck|(?:not enough|more|insufficient) (?:information|data)"
-    r"|lost track|unclear|(?:too|is) (?:hard|difficult)|beyond me"
+    r"\b(?:(?:do not|don't) know|not sure|unsure|no idea|give up|stuck|lost track|unclear|beyond me"
+    r"|(?:not enough|more|insufficient) (?:information|data)|(?:too|is) (?:hard|difficult)"
     r"|(?:do not|don't) (?:see|understand)|no way to"
     r"|(?:can ?not|can't|could not|couldn't|unable to) (?:\w+ )?(?:solve|go|find|work|say|tell|determine|finish|answer"
     r"|continue|figure|decide|choose|get|see|compute|proceed)\w*|let me(?! know)|let's|let us"

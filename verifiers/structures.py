@@ -14,7 +14,7 @@ _NAME = re.compile(
 )
 _COMPARISON = re.compile(r"\s*(<|>|\\[lg]e(?![a-z]))\s*")
 _MATRIX = re.compile(r"[(\[]? ?\\begin\{(?:p?matrix|array)\}(?:\{[lcr]+\})?(.*)\\end\{\w+\} ?[)\]]?")
-_BRACKETED = re.compile(r"([(\[]|\\langle)(.*)([)\]]|\\rangle)")
+_BRACKETED = re.compile(r"(?:[A-Z](?=\(.*,))?([(\[]|\\langle)(.*)([)\]]|\\rangle)")
 
 
 def split(text: str, separator: str) -> list[str]:
@@ -41,7 +41,7 @@ def members(text: str, thousands: bool = True) -> list[str]:
     if thousands and not re.search(r"[(\[].*,.*[)\]]", text):
         text = _THOUSANDS.sub(lambda match: match[0].replace(",", ""), text)
     text = re.sub(r"^[a-z] ?(?:\\in ?\\mathbb\{R\} ?)?(?:\\mid|[|:]) ?", "", text)  # {x | x > 2}
-    text = _intersected(text)
+    text = _intersected(_without_modulus(text))
     text = re.sub(r"^[a-z] ?\\ne ([^,=]+)$", r"(-\\infty,\1),(\1,\\infty)", text)
     items = []
     for item in filter(None, split(text, _LIST)):
@@ -51,7 +51,7 @@ def members(text: str, thousands: bool = True) -> list[str]:
 
 
 def bracketed(text: str) -> tuple[str, list[str]] | None:
-    """The brackets and entries of a tuple or an interval."""
+    """The brackets and entries of a tuple or an interval. A point may have its name in front."""
     match = _BRACKETED.fullmatch(text)
     if not match or not _is_whole(match[2]):
         return None
@@ -88,6 +88,17 @@ def as_interval(text: str) -> str:
     elif variable != [False, True, False] or not {*signs} <= {"<", "\\le"}:
         return text
     return f"{'(' if signs[0] == '<' else '['}{terms[0]},{terms[2]}{')' if signs[1] == '<' else ']'}"
+
+
+def _without_modulus(text: str) -> str:
+    """`|x| < 2` as the bounds on x."""
+    match = re.fullmatch(r"\| ?([a-z]) ?\| ?(<|>|\\[lg]e) ?([\d.]+|\\(?:sqrt|frac)[\d{}]+)", text)
+    if not match:
+        return text
+    name, sign, bound = match.groups()
+    if sign in ("<", "\\le"):
+        return f"-{bound} {sign} {name} {sign} {bound}"
+    return f"-{bound} {sign} {name}, {name} {sign} {bound}"
 
 
 def _intersected(text: str) -> str:

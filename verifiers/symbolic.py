@@ -111,6 +111,9 @@ def _is_huge(expression: Any) -> bool:
             digits = size * abs(node.exp.evalf())
         elif isinstance(node, sympy.factorial | sympy.gamma | sympy.exp | sympy.binomial) and node.args[-1].is_number:
             digits = 5 * abs(node.args[-1].evalf())
+        elif isinstance(node, sympy.Sum | sympy.Product):
+            ends = [end for limit in node.limits for end in limit[1:]]
+            digits = 100 * sum((abs(end.evalf()) for end in ends if end.is_number and end.is_finite), sympy.S.Zero)
         else:
             continue
         if digits.is_finite and digits > LARGEST_DIGITS:

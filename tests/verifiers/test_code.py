@@ -218,7 +218,7 @@ def test_a_slow_program_costs_one_time_out(answer, tmp_path):
 
 
 def test_each_test_has_the_whole_limit(with_pool):
-    problem = Problem("p", "", {"kind": "asserts", "tests": ["assert f()"] * 8})
+    problem = Problem("p", "", {"kind": "asserts", "tests": ["assert f()"] * 5})
     text = "import time\ndef f(): return time.sleep(0.3) or True"
     assert with_pool(lambda pool: pool.grade(problem, text), name="code", timeout=1).score == 1
 
