@@ -1,3 +1,4 @@
+import runpy
 import tomllib
 from pathlib import Path
 
@@ -69,3 +70,8 @@ def test_files_are_found_beside_the_config(tmp_path):
 @pytest.mark.parametrize("path", sorted((ROOT / "examples").glob("*.toml")), ids=lambda path: path.name)
 def test_the_examples_are_valid(path):
     assert load_config(path).learner.groups_per_step
+
+
+def test_the_reference_is_current():
+    reference = runpy.run_path(str(ROOT / "tests" / "tools" / "config_reference.py"))["reference"]
+    assert (ROOT / "docs" / "config.md").read_text() == reference()
