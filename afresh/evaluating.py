@@ -19,7 +19,7 @@ from afresh.core.errors import ConfigError, DataError
 from afresh.core.job import Job
 from afresh.core.problems.reading import read_source
 from afresh.core.problems.tally import Tally
-from afresh.core.prompts import Detokenizer, Renderer, end_token_ids, load_tokenizer, model_context
+from afresh.core.prompts import Renderer, end_token_ids, load_tokenizer, model_context
 from afresh.core.records import Problem, Prompt, ints
 from afresh.monitor.evaluation import Evaluated, Result, result_of, short_columns
 from afresh.verifiers.names import functions_for, is_own
@@ -74,7 +74,7 @@ def evaluate(
     evaluation = Evaluation(SET, 0, sampling.samples)
     chains = [Chain(f"{draw}{number}", each, evaluation=evaluation) for number, each in enumerate(prompts)]
     started = time.monotonic()
-    results = asyncio.run(_play(job, Detokenizer(tokenizer), chains, seen, progress))
+    results = asyncio.run(_play(job, tokenizer, chains, seen, progress))
     return Evaluated(step=0, seconds=time.monotonic() - started, tokens=0, sets={SET: results})
 
 
@@ -99,7 +99,7 @@ def _fitting(config: Config, tokenizer: Any, problems: Sequence[Problem], max_to
 
 
 async def _play(
-    job: Job, text: Detokenizer, chains: Sequence[Chain], seen: Seen, progress: Callable[[int, int], None]
+    job: Job, tokenizer: Any, chains: Sequence[Chain], seen: Seen, progress: Callable[[int, int], None]
 ) -> list[Result]:
     results: dict[str, Result] = {}
 
@@ -118,7 +118,7 @@ async def _play(
         await pool.start()
         engine = await start_engine(job, _hardware(job.config))
         parts.push_async_callback(engine.close)
-        rounds, waiting = Rounds(job, engine, pool, text), iter(chains)
+        rounds, waiting = Rounds(job, engine, pool, tokenizer), iter(chains)
         # Twice what the engine holds, so that it samples while others are graded.
         workers = [asyncio.create_task(work(waiting)) for _ in range(2 * engine.concurrent_rounds)]
         for worker in workers:

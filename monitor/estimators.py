@@ -39,6 +39,8 @@ def majority_at_k(answers: Sequence[str | None], passed: Sequence[bool], k: int)
 @lru_cache(maxsize=1 << 16)  # many problems split their votes alike
 def _wins(own: int, rivals: tuple[int, ...], samples: int, k: int) -> float:
     """The chance that an answer with `own` of the samples wins a vote among k of them."""
+    if k == samples:
+        return (own >= max(rivals, default=0)) / (1 + rivals.count(own))
     chance = 0.0
     for votes in range(1, min(own, k) + 1):
         threats, left = [count for count in rivals if count >= votes], k - votes

@@ -19,6 +19,7 @@ from afresh.monitor.evaluation import Result
 
 BUCKETS = ("never passed", "passed under half", "passed half or more", "always passed")
 MOST_VALUES = 12  # of a column that is shown unasked; one of numbers with more is cut into quarters
+MOST_VOTES = 64  # in a vote among some of the samples: the exact chance for more takes minutes
 NO_VALUE = "(none)"
 
 Key = tuple[str, int | None]  # a problem, and one of its tests or none
@@ -125,7 +126,7 @@ def _figures(items: Items, ks: Sequence[int]) -> dict[str, Estimate]:
     for k in ks:
         if enough := {key: each for key, each in items.items() if len(each.scores) >= k}:
             passes[f"pass@{k}"] = _at_k(enough, _pass, k)
-            if votes and k > 2:  # two votes decide no more than one
+            if votes and k > 2 and (k <= MOST_VOTES or k == ks[-1]):  # two votes decide no more than one
                 majorities[f"maj@{k}"] = _at_k(enough, _majority, k)
     return passes | majorities
 

@@ -17,15 +17,18 @@ from typer.testing import CliRunner
 from afresh.cli import app
 from afresh.core import chat
 from afresh.core.chains import Outcome, Rollout, Round
+from afresh.core.config import load_config
 from afresh.core.errors import AfreshError
 from afresh.core.records import Verdict
 from afresh.core.run_folder import Identity, RunFolder, RunRecord
 from afresh.monitor.audit import draw, read_label
 from afresh.monitor.evaluation import Evaluated, Result, write_evaluation
 from afresh.monitor.report import MOST_POINTS
+from afresh.supervisor.plan import make_plan
 from support.chat_server import ChatServer, Raw
 from support.models import make_model, make_tokenizer
 from support.runs import AFRESH, REWARDS, afresh, write_problems
+from support.watching import chromium
 
 MARKUP = "</script><img src=x onerror='document.title=1'>\x1b[2J"
 LETTER = ["--verifier.name", f"{REWARDS}:letter", "--eval.max_tokens", "2"]
@@ -220,12 +223,10 @@ def test_the_report_takes_a_run_that_has_just_begun_and_names_a_mistake(folder, 
 
 
 def test_the_report_draws_offline_and_text_stays_text(tmp_path):
-    playwright = pytest.importorskip("playwright.sync_api")
-    chromium = shutil.which("chromium") or pytest.skip("needs chromium")
     runs, out = [make_folder(tmp_path / "a/run"), make_folder(tmp_path / "<i>/run", 9, "0011")], tmp_path / "out.html"
     invoke("report", *(each.path for each in runs), "--out", out, "--by", MARKUP)
-    with playwright.sync_playwright() as driver:
-        page, seen = driver.chromium.launch(executable_path=chromium).new_page(), []
+    with chromium() as browser:
+        page, seen = browser.new_page(), []
         for event in ("request", "pageerror", "console"):
             page.on(event, lambda each: seen.append(getattr(each, "url", each)))
         page.goto(out.as_uri())
@@ -258,3 +259,14 @@ def test_a_real_run_is_treated_evaluated_audited_and_reported(make_run, tmp_path
     assert {each["case"]["reference"] for each in read_audit(RunFolder(run.dir))["findings"]} == {"a"}
     subprocess.run([*AFRESH, "report", run.dir], cwd=tmp_path, check=True)
     assert all(word in (tmp_path / "report.html").read_text() for word in ("level-1", "10 model-labelled by j"))
+
+
+def test_evaluations_settings_reach_the_plan(tmp_path, tiny_model):
+    def plan(**settings):
+        data = {"train": write_problems(tmp_path / "data.jsonl", 4), "eval": 0.5}
+        base = {"model": {"name": tiny_model}, "data": data, "rollout": {"max_tokens": 3}}
+        return make_plan(load_config({**base, "eval": settings}))
+
+    assert plan(sets={"eval": {"max_tokens": 53}}).context == plan().context + 50
+    with pytest.raises(AfreshError, match=r"eval\.sets\.hard names no set"):
+        plan(sets={"hard": {"samples": 2}})
