@@ -57,11 +57,13 @@ def reasoning_steps(reply: str) -> int:
     return len({piece for piece in pieces[:-1] if sum(map(str.isalnum, piece)) >= 3})
 
 
-def treated(rollouts: Sequence[Rollout], config: FatesConfig, lead: str, levels: Iterable[float]) -> list[Rollout]:
+def treated(
+    rollouts: Sequence[Rollout], config: FatesConfig, leads: Sequence[str], levels: Iterable[float]
+) -> list[Rollout]:
     """A training round with its final rewards. `levels` are scores that other rounds of its group may have."""
     graded = [each for each in rollouts if each.fate != "verifier_error"]
     dead = sum(each.fate != "complete" for each in graded) / max(1, len(graded))
-    shaped = [_shaped(each, config, lead, dead) for each in rollouts]
+    shaped = [_shaped(each, config, lead, dead) for each, lead in zip(rollouts, leads, strict=True)]
     kept = [each.verdict for each in shaped if each.counts]
     scale = shaping_scale([each.score for each in kept], [each.reward for each in kept], levels)
     if scale == 1:

@@ -60,7 +60,7 @@ class Rounds:
         if chain.evaluation:
             rollouts = [fates.rewarded(each, each.verdict.score) for each in rollouts]
         else:
-            rollouts = fates.treated(rollouts, self._config.fates, lead, self._levels(chain, verdicts))
+            rollouts = fates.treated(rollouts, self._config.fates, leads, self._levels(chain, verdicts))
         completions = [
             replace(each, score=rollout.verdict.score, reward=rollout.verdict.reward)
             for each, rollout in zip(sampled, rollouts, strict=True)

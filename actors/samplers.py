@@ -11,7 +11,7 @@ from afresh.core.method import Sampler
 
 
 def describe(sampler: Sampler) -> str:
-    function: Any = sampler.func if isinstance(sampler, partial) else sampler
+    function = getattr(sampler, "func", sampler)
     name = getattr(function, "__qualname__", "")
     if not name.isidentifier() or getattr(sampler, "args", ()):
         raise ConfigError(f"A sampler must be a module-level function, or a partial of one with keywords: {sampler}.")

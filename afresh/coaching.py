@@ -16,7 +16,7 @@ from afresh.core.problems import load_problems
 from afresh.core.text import printable
 from afresh.methods.coach import Ask, Coach
 from afresh.methods.mesh import key_of, read_prefixes
-from afresh.verifiers.names import configured, is_own
+from afresh.verifiers.names import needs_answer
 from afresh.verifiers.pool import VerifierPool
 from afresh.verifiers.prepare import prepare
 
@@ -30,8 +30,9 @@ async def write_prefixes(config: Config) -> str:
         raise ConfigError('Set mesh.prefixes to the file to write, such as "prefixes.jsonl".')
     path = Path(mesh.prefixes)
     done = {key for key, each in read_prefixes(path).items() if len(each) >= mesh.strategies} if path.exists() else ()
-    needs_answer = not all(is_own(function.name) for function in configured(config.verifier))
-    problems = {key_of(each): each for each in load_problems(config.data, config.run.seed, needs_answer).train}
+    problems = {
+        key_of(each): each for each in load_problems(config.data, config.run.seed, needs_answer(config.verifier)).train
+    }
     left = [problem for key, problem in problems.items() if key not in done]
     if not left:
         return printable(f"All {len(problems)} problems have their prefixes in {path}.")

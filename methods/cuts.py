@@ -45,7 +45,7 @@ class Cuts(Method):
     def report(self, rounds: Sequence[Round], memory: dict[str, Any]) -> dict[str, float]:
         with_cuts = [round for round in rounds if any(each.tags.get(CUTS) for each in round.rollouts)]
         rollouts = [each for round in rounds for each in round.rollouts if each.verdict.error is None]
-        samples = {
+        samples: dict[str, Sequence[float]] = {
             "cuts_score": [each.verdict.score for each in rollouts if each.tags.get(CUTS)],
             "cuts_plain_score": [each.verdict.score for each in rollouts if not each.tags.get(CUTS)],
             "cuts_ready": [round.outcome is Outcome.READY for round in with_cuts],

@@ -60,7 +60,7 @@ class Mentor(Method):
         counts: Counter[str] = Counter()
         scores: dict[str, list[float]] = {"mentor_hinted_score": [], "mentor_unaided_score": []}
         for round in rounds:
-            counts.update(round.counts)  # type: ignore[arg-type]
+            counts.update(round.counts)
             if round.number == 1:
                 scores["mentor_hinted_score" if round.parent else "mentor_unaided_score"] += round.scores
             if 1 in round.scores and round.parent:

@@ -34,6 +34,11 @@ def configured(config: VerifierConfig) -> list[FunctionConfig]:
     return config.functions or [FunctionConfig(**{key: getattr(config, key) for key in _SHARED})]
 
 
+def needs_answer(config: VerifierConfig) -> bool:
+    """The user's own functions may grade rows that have none."""
+    return not all(is_own(function.name) for function in configured(config))
+
+
 def is_customised(config: VerifierConfig) -> bool:
     return bool(config.functions) or is_own(config.name)
 

@@ -17,7 +17,7 @@ from afresh.core.text import printable
 
 if TYPE_CHECKING:
     from afresh.core.config import Config, VerifierConfig
-    from afresh.core.problems import Dataset, ProblemSets
+    from afresh.core.problems import ProblemSets
     from afresh.core.records import Problem, Verdict
 
 NO_MODEL = "(no model)"
@@ -52,16 +52,11 @@ def _config(target: str, overrides: list[str], is_config: bool, as_json: bool) -
     return load_config(target, [*overrides, "--model.name", NO_MODEL] if as_json else overrides)
 
 
-def _needs_answer(verifier: VerifierConfig) -> bool:
-    from afresh.verifiers.names import configured, is_own
-
-    return not all(is_own(function.name) for function in configured(verifier))
-
-
 def _load_problems(config: Config) -> ProblemSets:
     from afresh.core.problems import load_problems
+    from afresh.verifiers.names import needs_answer
 
-    return load_problems(config.data, config.run.seed, _needs_answer(config.verifier))
+    return load_problems(config.data, config.run.seed, needs_answer(config.verifier))
 
 
 def _print_rows(config: Config) -> None:
@@ -91,9 +86,10 @@ def _show_problems(config: Config) -> Iterable[Problem]:
 def _show_prompts(config: Config) -> tuple[Iterable[Problem], int]:
     """Returns the problems in use, and the tokens of the longest prompt."""
     from afresh.core.prompts import Renderer, load_tokenizer
+    from afresh.supervisor.plan import load_run_data
 
     tokenizer = load_tokenizer(config.model)
-    dataset = _load_dataset(config, tokenizer)
+    dataset = load_run_data(config, tokenizer)
     named = {"train": dataset.train, **dataset.eval}
     _say(*dataset.notes)
     lengths = {name: [len(prompt.ids) // 4 for prompt in prompts] for name, prompts in named.items()}
@@ -101,17 +97,6 @@ def _show_prompts(config: Config) -> tuple[Iterable[Problem], int]:
     first = dataset.train[0].problem
     _show_example(config, first, Renderer(tokenizer, config.data).text(first))
     return (prompt.problem for prompt in chain(*named.values())), max(chain(*lengths.values()))
-
-
-def _load_dataset(config: Config, tokenizer: object) -> Dataset:
-    from afresh.core.problems import load_dataset
-    from afresh.core.prompts import model_context
-
-    context, completion = model_context(config.model), config.rollout.max_tokens
-    if context is not None and context <= completion:
-        raise ConfigError(f"rollout.max_tokens = {completion} leaves no room for a prompt in a context of {context}.")
-    room = None if context is None else context - completion
-    return load_dataset(config.data, tokenizer, room, config.run.seed, _needs_answer(config.verifier))
 
 
 def _show_example(config: Config, problem: Problem, text: str) -> None:

@@ -13,7 +13,10 @@ def memory_report(config: Config, longest_prompt: int) -> list[str]:
     import torch
     from transformers import AutoConfig
 
-    model, context = load_pretrained(AutoConfig, config.model), longest_prompt + config.rollout.max_tokens
+    model, context = (
+        load_pretrained(AutoConfig, config.model),
+        longest_prompt + config.eval.longest_completion(config.rollout),
+    )
     engine = engine_bytes(config, model, context) // max(1, int(config.rollout.gpus_per_actor or 1))
     lines = [
         f"Memory, estimated: {Shape.of(model).parameters / 1e9:.2f} B parameters; an engine takes from {_gb(engine)}."

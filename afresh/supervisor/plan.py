@@ -3,6 +3,7 @@
 import hashlib
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from afresh.core.config import Config
 from afresh.core.errors import ConfigError
@@ -13,7 +14,7 @@ from afresh.core.prompts import end_token_ids, load_tokenizer, model_context
 from afresh.core.records import ints, shared_length
 from afresh.core.run_folder import Identity
 from afresh.methods.loading import load_methods, with_source
-from afresh.verifiers.names import configured, is_own
+from afresh.verifiers.names import needs_answer
 from afresh.verifiers.prepare import prepare
 
 _SAMPLED_BYTES = 1 << 20
@@ -32,20 +33,26 @@ class Plan:
         return Job(self.config, run_id, redis_url, self.context, self.stop_ids, self.common_prefix)
 
 
-def make_plan(config: Config) -> Plan:
-    tokenizer, limit = load_tokenizer(config.model), model_context(config.model)
-    max_tokens = config.eval.longest_completion(config.rollout)
+def load_run_data(config: Config, tokenizer: Any) -> Dataset:
+    """The problems whose prompts leave room for a completion."""
+    limit, max_tokens = model_context(config.model), config.eval.longest_completion(config.rollout)
     if limit and max_tokens >= limit:
         section = "rollout" if max_tokens == config.rollout.max_tokens else "eval"
         raise ConfigError(
             f"{section}.max_tokens = {max_tokens} leaves no room for a prompt in the model's {limit} tokens."
         )
-    needs_answer = not all(is_own(function.name) for function in configured(config.verifier))
-    data = load_dataset(config.data, tokenizer, limit and limit - max_tokens, config.run.seed, needs_answer)
+    room = limit and limit - max_tokens
+    data = load_dataset(config.data, tokenizer, room, config.run.seed, needs_answer(config.verifier))
     if unknown := config.eval.unknown_set(data.eval):
         raise ConfigError(
             f"eval.sets.{unknown} names no set of data.eval, which has: {', '.join(data.eval) or 'none'}."
         )
+    return data
+
+
+def make_plan(config: Config) -> Plan:
+    tokenizer, limit = load_tokenizer(config.model), model_context(config.model)
+    data, max_tokens = load_run_data(config, tokenizer), config.eval.longest_completion(config.rollout)
     longest, verifiers, common = 0, set(), ints(data.train[0].ids)
     for prompts in (data.train, *data.eval.values()):
         for prompt in prompts:
