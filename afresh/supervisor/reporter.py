@@ -21,6 +21,8 @@ from afresh.supervisor.lookout import Lookout
 from afresh.supervisor.parts import Parts
 from afresh.supervisor.upkeep import Upkeep
 
+_FRESH_SECONDS = 0.45
+_STEPPING = ("lacking", "held", "training", "publishing")
 _OF_BEATS = (
     *("pid", "node", "version", "rounds", "in_flight", "capacity", "tokens"),
     *("idle_seconds", "refused_seconds", "sync_seconds"),
@@ -71,6 +73,8 @@ class Reporter:
 
     def report(self, state: str | None = None, error: str | None = None) -> None:
         parts = self._parts
+        if not state and self._is_fresh():
+            return
         if self._upkeep.control and not state:
             self._observe()
         self._track_evaluations()
@@ -141,8 +145,14 @@ class Reporter:
         self._trackers.cut(self._lookout.last.get("step", 0))
         self._tracked &= self._parts.evaluator.passes.keys()
 
+    def _is_fresh(self) -> bool:
+        """A report is put off only in steady training: the one after the last checkpoint must be made."""
+        steady = self._parts.clock.stage in _STEPPING and self._status["state"] == self._state() == "running"
+        return steady and 0 <= time.time() - self._status["time"] < _FRESH_SECONDS
+
     def _observe(self) -> None:
         self._buffer = self._reader.read()
+        self._upkeep.take_rounds()  # so that the logs hold every round that the snapshot counts
         if self._parts.fleet.members or not self._parts.fleet.target:  # else the run is ending
             self._serving = {name: beat.capacity for name, beat in self._upkeep.serving().items()}
             self._read_pace()

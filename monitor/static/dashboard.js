@@ -1,10 +1,10 @@
-// Asks for the snapshot twice a second, and for the charts' columns when it shows that they have changed.
+// Asks for the snapshot every second, and for the charts' columns when it shows that they have changed.
 
 import { showChains } from "./chains.js";
 import { showSeries, showStatus } from "./overview.js";
 import { byId, element, fill, get } from "./page.js";
 
-const POLL_MS = 500;
+const POLL_MS = 1000;
 let status = null, range = {}, charted = null, charting = false;
 
 function showNotices(...more) {
