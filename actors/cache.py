@@ -105,8 +105,11 @@ def cached_attention(
         keys[step.row, :, step.start : end] = key[0, :, new]
         values[step.row, :, step.start : end] = value[0, :, new]
         past = keys[step.row, None, :, :end], values[step.row, None, :, :end]
-        visible = plan.mask(step, window, query.dtype)
-        output = scaled_dot_product_attention(query[:, :, new], *past, visible, scale=scale, enable_gqa=True)
+        visible, grouped_heads = plan.mask(step, window, query.dtype), query.device.type == "cpu"
+        if not grouped_heads:  # the GPU kernels that take a mask do not take them
+            repeats = query.shape[1] // key.shape[1]
+            past = past[0].repeat_interleave(repeats, dim=1), past[1].repeat_interleave(repeats, dim=1)
+        output = scaled_dot_product_attention(query[:, :, new], *past, visible, scale=scale, enable_gqa=grouped_heads)
         outputs.append(output[0].transpose(0, 1))
     return torch.cat(outputs)[None], None
 

@@ -79,9 +79,13 @@ class Store:
     def __init__(self, url: str, run_id: str, timeout: float = 10.0) -> None:
         self.keys = Keys(run_id)
         # No hidden retries: callers know which calls are safe to repeat.
-        self.redis: Any = redis.Redis.from_url(
-            url, socket_timeout=timeout, socket_connect_timeout=timeout, retry=Retry(NoBackoff(), 0), protocol=2
-        )
+        options = {"socket_timeout": timeout, "socket_connect_timeout": timeout, "retry": Retry(NoBackoff(), 0)}
+        try:
+            self.redis: Any = redis.Redis.from_url(url, protocol=2, **options)
+        except ValueError:  # whose text may hold a part of the password
+            raise AfreshError(
+                "Not a Redis URL. Write redis://:PASSWORD@HOST:PORT, percent-encoding the password."
+            ) from None
         self.scripts = {
             name: self.redis.register_script(files("afresh.buffer").joinpath(f"{name}.lua").read_text())
             for name in ("transact", "lease", "extend")

@@ -130,4 +130,11 @@ def most_actors(config: Config) -> int:
 
 
 def _itemsize(config: Config) -> int:
+    """With no GPU at hand, for one that has bfloat16."""
+    import torch
+
+    from afresh.core.models import compute_dtype
+
+    if torch.cuda.is_available():
+        return compute_dtype(config.model, torch.device("cuda")).itemsize
     return 4 if config.model.dtype == "float32" else 2

@@ -13,3 +13,4 @@ class Job:
     context: int  # the longest prompt plus the longest completion
     stop_ids: frozenset[int]
     common_prefix: tuple[int, ...] = ()  # of all training prompts
+    secrets: dict[str, str] = field(default_factory=dict, repr=False)  # environment variables of the command

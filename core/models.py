@@ -59,7 +59,7 @@ def probe_length(model: Any, context: int) -> int:
     config = model.config.get_text_config()
     windows = (getattr(config, name, None) for name in ("sliding_window", "attention_chunk_size", "window_size"))
     reached = [window for window in windows if isinstance(window, int) and window < context]
-    return min(context, max(reached, default=0) + _PROBE_TOKENS)
+    return min(context, 2 * max(reached, default=0) + _PROBE_TOKENS)
 
 
 def agree(found: torch.Tensor, expected: torch.Tensor, dtype: torch.dtype) -> bool:

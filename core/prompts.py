@@ -123,5 +123,5 @@ def _template(setting: bool | str) -> str | None:
         return setting
     try:
         return Path(setting).read_text(encoding="utf-8-sig")
-    except OSError as error:
+    except (OSError, UnicodeDecodeError) as error:
         raise ConfigError(f"data.chat_template is neither a Jinja template nor a readable file: {error}") from None

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-_USER_INFO = re.compile(r"(?<=://)[^/\s]*@")
+_USER_INFO = re.compile(r"(?:(?<=redis://)|(?<=rediss://))\S*@|(?<=://)[^/\s]*@")
 _QUERY_SECRET = re.compile(r"(?i)([?&][\w-]*(?:password|token|secret|key|signature|sig)=)[^&\s]+")
 _SECRET_NAME = re.compile(r"(?i)(^|_)(password|secret|api_?key|access_?key|token|credentials?)$")
 HIDDEN = "***"

@@ -95,6 +95,8 @@ def tree_attention(
     """transformers' attention interface: [1, heads, tokens, width] in, [1, tokens, heads, width] out."""
     if options.get("softcap") or options.get("s_aux") is not None:
         raise ValueError("tree attention has no soft cap and no sinks")
+    if torch.is_autocast_enabled(query.device.type):  # rotary embeddings leave float32, which flash attention refuses
+        query = query.to(torch.get_autocast_dtype(query.device.type))
     # One gather and one split each: slicing block by block would zero a full-size gradient for every block.
     lengths = [len(block.keys) for block in tree.blocks]
     queries = query.split([block.size for block in tree.blocks], dim=2)

@@ -33,6 +33,11 @@ class Policy(torch.nn.Module):
         self.packed = packed
         self.model.set_attn_implementation(TREE if packed else self._plain_attention)
 
+    def autocast(self) -> torch.autocast:
+        # Its cache would hold a cast of every weight until the pass ends.
+        is_mixed = self.dtype != torch.float32
+        return torch.autocast(self.model.device.type, self.dtype, enabled=is_mixed, cache_enabled=False)
+
     def micro_batches(self, rows: Sequence[Row], budget: int) -> Iterator[list[Row]]:
         return (packing.packed_batches if self.packed else packing.padded_batches)(rows, budget)
 
@@ -41,7 +46,7 @@ class Policy(torch.nn.Module):
         device, logprobs, entropy = self.model.device, [], []
         targets = torch.from_numpy(np.concatenate([row.ids[row.start :] for row in rows])).long().to(device)
         owners = np.repeat(np.arange(len(rows)), [row.length for row in rows])
-        with torch.autocast(device.type, self.dtype, enabled=self.dtype != torch.float32):
+        with self.autocast():
             hidden = self._packed(rows) if self.packed else self._padded(rows)
             for number, chunk in enumerate(hidden.split(self.chunk_tokens)):
                 start, end = number * self.chunk_tokens, number * self.chunk_tokens + len(chunk)
@@ -100,16 +105,21 @@ def choose_layout(policy: Policy, context: int) -> None:
     rows = _probe_rows(policy, context)
     policy.set_packed(False)
     expected = torch.cat([_own_logprobs(policy, row) for row in rows])
+
+    def agrees() -> bool:
+        cold = min(1.0, policy.temperature)  # a low temperature magnifies rounding
+        return agree(policy(rows)[0] * cold, expected * cold, policy.dtype)
+
     try:
         policy.set_packed(True)
-        if agree(policy(rows)[0], expected, policy.dtype):
+        if agrees():
             return
     except torch.OutOfMemoryError:
         raise
     except (TypeError, ValueError, RuntimeError, IndexError, KeyError, AttributeError):
         pass  # the model does not take our attention
     policy.set_packed(False)
-    if not agree(policy(rows)[0], expected, policy.dtype):
+    if not agrees():
         raise ConfigError(
             f"afresh cannot reproduce the logits of {type(policy.model).__name__} from its hidden states."
         )
@@ -126,7 +136,7 @@ def _probe_rows(policy: Policy, context: int) -> list[Row]:
 
 def _own_logprobs(policy: Policy, row: Row) -> Tensor:
     ids = torch.from_numpy(row.ids).long().to(policy.model.device)
-    with torch.autocast(ids.device.type, policy.dtype, enabled=policy.dtype != torch.float32):
-        logits = policy.model(ids[None, :-1], use_cache=False).logits[0, row.start - 1 :]
+    with policy.autocast():
+        logits = policy.model(ids[None, :-1], use_cache=False, logits_to_keep=row.length).logits[0, -row.length :]
     logprobs: Tensor = (logits.float() / policy.temperature).log_softmax(-1)
     return logprobs.gather(-1, ids[row.start :, None])[:, 0]

@@ -42,12 +42,16 @@ def key_of(problem: Problem) -> str:
 
 def read_prefixes(path: Path) -> dict[str, list[str]]:
     """A last line with no newline was cut off by a kill, and does not count."""
+    try:
+        lines = path.read_bytes().split(b"\n")
+    except OSError as error:
+        raise ConfigError(f"Cannot read mesh.prefixes: {error}. `afresh coach` writes that file.") from None
     prefixes = {}
-    for number, line in enumerate(path.read_bytes().split(b"\n"), 1):
+    for number, line in enumerate(lines, 1):
         try:
             coached = msgspec.json.decode(line, type=Coached) if line.strip() else None
         except msgspec.DecodeError as error:
-            if path.read_bytes().endswith(line):
+            if number == len(lines):
                 break
             raise ConfigError(f"{path}, line {number}: {error}") from None
         if coached and coached.format != FORMAT:
@@ -105,10 +109,7 @@ class Mesh(Method):
 
     @cached_property
     def _coached(self) -> dict[str, list[str]]:
-        try:
-            return read_prefixes(Path(str(self.config.mesh.prefixes)))
-        except OSError as error:
-            raise ConfigError(f"Cannot read mesh.prefixes: {error}. `afresh coach` writes that file.") from None
+        return read_prefixes(Path(str(self.config.mesh.prefixes)))
 
 
 def _spaced(prefix: str) -> str:

@@ -14,9 +14,14 @@ from afresh.supervisor.failures import cause_of, summary
 from afresh.supervisor.placement import on_this_node
 from afresh.supervisor.plan import Plan
 
+# For the mirror, the trackers, the hub and the dashboard.
+_FORWARDED = ("AWS_", "AZURE_", "GOOGLE_", "FSSPEC_", "WANDB_", "HF_", "AFRESH_")
+
 
 class SupervisorShell:
-    def load(self) -> None:
+    def load(self, environment: dict[str, str]) -> None:
+        # As an argument, since Ray logs a runtime environment.
+        os.environ.update(environment)
         import afresh.supervisor.supervisor  # noqa: F401
 
     def run(self, plan: Plan, redis_url: str) -> str:
@@ -38,7 +43,8 @@ def run_detached(plan: Plan, redis_url: str, hand_over: Callable[[], None]) -> N
         )
     shell = ray.remote(SupervisorShell).options(**on_this_node(), lifetime="detached").remote()
     try:
-        ray.get(shell.load.remote())
+        credentials = {name: value for name, value in os.environ.items() if name.startswith(_FORWARDED)}
+        ray.get(shell.load.remote(credentials | plan.job("", "").secrets))
         hand_over()
         call = shell.run.remote(plan, redis_url)
         print("The run goes on if this terminal closes. `afresh stop` or Ctrl-C stops it.", file=sys.stderr)

@@ -4,6 +4,7 @@ import re
 
 import ray
 
+from afresh.buffer.store import UNREACHABLE
 from afresh.core.errors import AfreshError
 
 _MAX_DELAY = 60.0
@@ -26,15 +27,15 @@ class Restarts:
     def progressed(self) -> None:
         self.count = 0
 
-    def failed(self, reason: str, details: str = "") -> float:
+    def failed(self, reason: str, details: str = "", has_limit: bool = True) -> float:
         """The seconds to wait before the restart."""
         self.count += 1
-        if self.count > self._limit:
+        if has_limit and self.count > self._limit:
             raise WorkerFailed(
                 f"{reason} That makes {self.count} failures in a row, over cluster.max_restarts = {self._limit}.",
                 details,
             )
-        return min(_MAX_DELAY, 2.0 ** (self.count - 1) - 1)
+        return min(_MAX_DELAY, 2.0 ** min(self.count - 1, 10) - 1)
 
 
 def cause_of(error: BaseException) -> BaseException:
@@ -48,6 +49,8 @@ def summary(error: BaseException) -> str:
         return "was killed because its node ran out of memory."
     if isinstance(cause, ray.exceptions.RayActorError):
         return "died."
+    if isinstance(cause, UNREACHABLE):
+        return f"cannot reach Redis from its node: {cause}"
     if isinstance(cause, AfreshError):
         return f"failed: {cause}"
     return f"failed: {type(cause).__name__}: {' '.join(str(cause).split())[:500].rstrip('.')}."

@@ -9,6 +9,7 @@ import ray
 
 from afresh.actors.engine import Hardware
 from afresh.buffer.beats import Beat, Orphaned
+from afresh.buffer.store import UNREACHABLE
 from afresh.core.errors import AfreshError
 from afresh.core.job import Job
 from afresh.supervisor.failures import Restarts, WorkerFailed, cause_of, details, summary
@@ -42,15 +43,19 @@ class Fleet:
         self.departed: list[tuple[str, bool]] = []  # (name, crashed), until their leases are taken back
         self._vacancies: list[tuple[float, Restarts]] = []  # when each may be filled
         self._started = 0
-        self._has_served = self._allowed = False
+        self._has_served = self._allowed = self._blind = False
+        self._placed = time.monotonic()  # when any actor last had a place
         options = {**placement.verifier.options(), "max_restarts": -1, "max_task_retries": -1}
         verifier = ray.remote(VerifierShell).options(**options)
         self._verifiers = [verifier.remote(job.config.verifier) for _ in range(job.config.verifier.actors)]
 
-    def tick(self, beats: Mapping[str, Beat], now: float | None) -> None:
-        """`now` is on Redis's clock, and None while Redis cannot tell who is making progress."""
+    def tick(self, beats: Mapping[str, Beat] | None, now: float | None) -> None:
+        """`now` is on Redis's clock, and None while it cannot tell who makes progress. No beats: Redis may be away."""
+        self._blind = beats is None
+        if any(member.stage != "placing" for member in self.members):
+            self._placed = time.monotonic()
         for member in list(self.members):
-            beat = beats.get(member.name)
+            beat = beats.get(member.name) if beats else None
             if beat and beat.rounds:
                 member.restarts.progressed()
             try:
@@ -95,10 +100,11 @@ class Fleet:
     def _failed(self, member: Member, error: Exception) -> None:
         cause, reason = cause_of(error), f"{member.name} {summary(error)}"
         # A restart cannot mend a first start that fails, or a mistake of the user's.
-        raised = isinstance(error, ray.exceptions.RayTaskError)
+        raised = isinstance(error, ray.exceptions.RayTaskError) and not isinstance(cause, UNREACHABLE)
         if (raised and not self._has_served) or (isinstance(cause, AfreshError) and member.stage != "starting"):
             raise WorkerFailed(reason, details(error))
         cut_off = isinstance(cause, Orphaned | ray.exceptions.ActorUnavailableError)
+        cut_off |= self._blind and isinstance(cause, UNREACHABLE)
         if cut_off or getattr(error, "preempted", False) or node_is_lost(member.node):
             self._note(f"{member.name} was lost with its node or its connection. Its rounds are offered again.")
             self._remove(member, crashed=False)
@@ -108,7 +114,7 @@ class Fleet:
     def _check_time(self, member: Member, beat: Beat | None, now: float | None) -> None:
         waited = time.monotonic() - member.since
         if member.stage == "placing" and waited > min(PATIENCE_SECONDS, self._cluster.start_seconds):
-            if waited > self._cluster.start_seconds and all(each.stage == "placing" for each in self.members):
+            if min(waited, time.monotonic() - self._placed) > self._cluster.start_seconds:
                 raise AfreshError(f"No place in {waited:.0f} s: {self._shortage(member)}")
             if not member.reported:
                 member.reported = True
@@ -128,7 +134,10 @@ class Fleet:
     def _replace(self, member: Member, reason: str, trace: str = "") -> None:
         self._remove(member, crashed=True)
         if member.stage != "leaving":
-            self._vacancies.append((time.monotonic() + member.restarts.failed(reason, trace), member.restarts))
+            # One bad node must not end a run that the others keep going.
+            others_serve = any(each.stage == "serving" and not each.restarts.count for each in self.members)
+            delay = member.restarts.failed(reason, trace, has_limit=not others_serve)
+            self._vacancies.append((time.monotonic() + delay, member.restarts))
             self._note(f"{reason} Starting another.")
 
     def _remove(self, member: Member, crashed: bool) -> None:

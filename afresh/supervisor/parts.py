@@ -29,7 +29,7 @@ class Parts:
         self.plan, self.folder = plan, RunFolder(config.run.dir)
         self.record = self.folder.read_record()
         job = plan.job(self.record.id, redis_url)
-        self.store = Store(redis_url, job.run_id)
+        self.store = Store(redis_url, job.run_id, timeout=min(60, config.buffer.lease_seconds))  # outlasts a blip
         self.batches = Batches(self.store, config.buffer, config.learner.groups_per_step)
         self.logs = Logs(self.folder, config.run.rollout_log_megabytes << 20)
         self.clock = Clock()

@@ -1,6 +1,7 @@
 """Everything that a run needs, read and checked where the command runs, before any model loads."""
 
 import hashlib
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -30,7 +31,9 @@ class Plan:
     common_prefix: tuple[int, ...]
 
     def job(self, run_id: str, redis_url: str) -> Job:
-        return Job(self.config, run_id, redis_url, self.context, self.stop_ids, self.common_prefix)
+        names = ("HF_TOKEN", self.config.mentor.endpoint and self.config.mentor.endpoint.key_variable)
+        secrets = {name: os.environ[name] for name in names if name and name in os.environ}
+        return Job(self.config, run_id, redis_url, self.context, self.stop_ids, self.common_prefix, secrets)
 
 
 def load_run_data(config: Config, tokenizer: Any) -> Dataset:

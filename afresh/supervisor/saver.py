@@ -12,6 +12,8 @@ from afresh.supervisor.learners import Learners
 from afresh.supervisor.logs import Logs
 from afresh.supervisor.mirror import Mirror
 
+_MIRROR_TRIES = 3
+
 
 class Saver:
     def __init__(self, config: RunConfig, folder: RunFolder, learners: Learners, logs: Logs) -> None:
@@ -19,7 +21,7 @@ class Saver:
         self.checkpoints = Checkpoints(folder.checkpoints)
         self.mirror = Mirror(config.mirror, folder) if config.mirror else None
         self.mirror_failure: str | None = None
-        self._untidy = False
+        self._untidy, self._tries = False, 0
 
     def is_due(self, version: int) -> bool:
         return self._config.checkpoint_every > 0 and version % self._config.checkpoint_every == 0
@@ -40,11 +42,15 @@ class Saver:
 
     def tick(self, keep: Collection[int | None]) -> None:
         if self.mirror and (failure := self.mirror.poll()):
-            self.mirror_failure = failure
             self._logs.note(failure)
+            self._tries += 1
+            if self._tries < _MIRROR_TRIES:
+                self.mirror.start()
+            else:
+                self.mirror_failure = failure
         # Nothing is pruned under a copy that is being made.
         if self._untidy and not (self.mirror and self.mirror.busy):
-            self._untidy, self.mirror_failure = False, None
+            self._untidy, self._tries, self.mirror_failure = False, 0, None
             self.checkpoints.prune(self._config.keep_checkpoints, keep)
             if self.mirror:
                 self.mirror.start()

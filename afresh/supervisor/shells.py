@@ -1,14 +1,17 @@
 """Ray's actors: thin shells around plain classes. Each imports its part in its own process."""
 
 import asyncio
+import contextlib
 import gc
 import itertools
 import os
+import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import ray
 
+from afresh.buffer.store import UNREACHABLE, Store
 from afresh.core.config import VerifierConfig
 from afresh.core.imports import heavy_imports
 from afresh.core.job import Job
@@ -23,6 +26,17 @@ def _import_libraries() -> None:
     with heavy_imports():
         import transformers.modeling_utils  # noqa: F401
     gc.freeze()  # or every full collection would walk them again
+
+
+async def _reach_redis(job: Job) -> None:
+    """A node that cannot, fails here and says so."""
+    store, deadline = Store(job.redis_url, job.run_id), time.monotonic() + 30
+    while time.monotonic() < deadline:
+        with contextlib.suppress(*UNREACHABLE):
+            store.now()
+            return
+        await asyncio.sleep(0.5)
+    store.now()
 
 
 class Shelf:
@@ -44,6 +58,8 @@ class RolloutShell:
         return str(ray.get_runtime_context().get_node_id())
 
     async def start(self, job: Job, name: str, hardware: "Hardware", shelf: Any, verifiers: Sequence[Any]) -> str:
+        os.environ.update(job.secrets)
+        await _reach_redis(job)
         _import_libraries()
         from afresh.actors.engine import start_engine
         from afresh.actors.rollout import RolloutActor
@@ -88,6 +104,7 @@ class LearnerShell:
         return ray.get_runtime_context().get_node_id(), os.getpid()
 
     def open(self) -> None:
+        os.environ.update(self._arguments[0].secrets)
         _import_libraries()
         from afresh.learner.worker import LearnerWorker
         from afresh.methods.loading import load_methods

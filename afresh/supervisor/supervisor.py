@@ -44,11 +44,19 @@ class Supervisor:
 
     def run(self) -> str:
         """Returns `finished` or `stopped`. Any other end is an AfreshError."""
+        state = self._run()
+        if failure := self._parts.saver.mirror_failure:
+            raise AfreshError(f"{failure}. The run has {state}, but only {self._parts.folder.path} holds all of it.")
+        return state
+
+    def _run(self) -> str:
         parts, state, message = self._parts, "failed", None
         threading.Thread(target=self._renew_lease, daemon=True).start()
         try:
             state = self._survive()
             parts.close()
+            if self._upkeep.failure:
+                raise self._upkeep.failure
             if state != "stopped":
                 self._export()
             if state == "stalled":
@@ -58,7 +66,7 @@ class Supervisor:
             failure = _as_message(error)
             state, message = state if state == "stalled" else "failed", str(failure) or "Aborted."
             parts.logs.note("", f"{message}\n{getattr(failure, 'details', '')}")
-            raise failure from error
+            raise failure from (None if failure is error else error)
         finally:
             self._ended.set()
             parts.close()

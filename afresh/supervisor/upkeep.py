@@ -30,6 +30,7 @@ class Upkeep:
         self.counters: dict[str, int] = {}
         self.beats: dict[str, Beat] = {}
         self.stop_requested = False
+        self.failure: AfreshError | None = None  # of the actors; it ends the run once that has stopped
         self._server, self._opened, self._slow_done = "", 0.0, 0.0
 
     def open(self, control: Control, server: str) -> None:
@@ -54,7 +55,11 @@ class Upkeep:
         if slow:
             self._slow_done = time.monotonic()
             self._take_requests()
-            self._mind_actors()
+            try:
+                self._mind_actors()
+            except AfreshError as error:  # the learner is well, so its steps are saved first
+                self.failure, self.stop_requested = self.failure or error, True
+                parts.fleet.close()
             parts.publisher.restock()
         parts.saver.tick(keep={best_step(parts.evaluator.passes), parts.evaluator.pinned} if parts.saver.busy else ())
         return slow
@@ -90,7 +95,7 @@ class Upkeep:
     def _mind_actors(self) -> None:
         parts, control = self._parts, self.control
         if not control:
-            parts.fleet.tick(self.beats, None)
+            parts.fleet.tick(None, None)
             return
         if parts.store.server_id() != self._server:
             raise Superseded("Redis has been restarted")

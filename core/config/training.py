@@ -27,13 +27,15 @@ _REFUSED_VLLM = {
         (
             *("logprobs_mode", "logits_processors", "generation_config", "override_generation_config"),
             *("quantization", "quantization_config", "kv_cache_dtype", "speculative_config", "hf_overrides"),
-            *("hf_config_path", "disable_sliding_window", "max_logprobs"),
+            *("hf_config_path", "disable_sliding_window", "max_logprobs", "watermark_config"),
+            *("spec_method", "spec_model", "spec_tokens"),
         ),
         _CHANGES_LOGPROBS,
     ),
     **dict.fromkeys(("model", "tokenizer", "revision", "dtype", "trust_remote_code"), "is set by [model]"),
     **dict.fromkeys(("enable_lora", "max_lora_rank", "max_loras"), "follows from model.lora_rank"),
     **dict.fromkeys(("worker_extension_cls", "weight_transfer_config", "skip_tokenizer_init"), "is set by afresh"),
+    **dict.fromkeys(("pipeline_parallel_size", "data_parallel_size"), "needs GPUs that the actor lacks; add actors"),
     "tensor_parallel_size": "follows from rollout.gpus_per_actor",
     "max_model_len": "follows from the data and rollout.max_tokens",
 }

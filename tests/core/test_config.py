@@ -4,8 +4,10 @@ from pathlib import Path
 
 import pytest
 
+import afresh
 from afresh.core.config import dump_config, load_config
 from afresh.core.errors import ConfigError
+from support.redis_server import free_port
 
 BASE = {"model": {"name": "some/model"}, "data": {"train": "some.jsonl"}}
 ROOT = Path(__file__).parents[2]
@@ -75,3 +77,10 @@ def test_the_examples_are_valid(path):
 def test_the_reference_is_current():
     reference = runpy.run_path(str(ROOT / "tests" / "tools" / "config_reference.py"))["reference"]
     assert (ROOT / "docs" / "config.md").read_text() == reference()
+
+
+@pytest.mark.parametrize("password", ["s3cret", "s3/cret+x", "s3@cret"])
+def test_no_part_of_a_redis_password_is_shown(password):
+    with pytest.raises(afresh.AfreshError) as refusal:
+        afresh.train({**BASE, "buffer": {"url": f"redis://:{password}@127.0.0.1:{free_port()}"}})
+    assert "s3" not in str(refusal.value) and "cret" not in str(refusal.value)

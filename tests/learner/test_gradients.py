@@ -86,3 +86,14 @@ def test_onednn_products_give_the_same_gradient(tmp_path, monkeypatch):
     groups = make_groups(model)
     assert "forward" in vars(trainer.policy.model.lm_head)
     assert_same_gradient(gradient_of(trainer, groups), plain_gradient(model, groups))
+
+
+@pytest.mark.parametrize("rank", [0, 4])
+def test_mixed_precision_points_the_same_way(tiny_model, rank):
+    groups = make_groups(plain_model(tiny_model), noise=0)
+    trainers = [make_trainer(tiny_model, lora_rank=rank, dtype=dtype) for dtype in ("bfloat16", "float32")]
+    mixed, exact = (torch.cat([each.flatten() for each in gradient_of(t, groups).values()]) for t in trainers)
+    assert trainers[0].policy.packed and mixed.dtype == torch.float32
+    assert 0 < (mixed - exact).norm() < 0.1 * exact.norm()
+    frozen = {each.dtype for each in trainers[0].policy.parameters() if not each.requires_grad}
+    assert frozen == ({torch.bfloat16} if rank else set())

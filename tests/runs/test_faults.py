@@ -274,3 +274,16 @@ def test_chaos(make_run, own_redis):
     print(
         f"{faults} faults, {run.status['step']} steps, {run.status['generation']} generations, {run.status['chains']}"
     )
+
+
+@pytest.mark.slow
+def test_a_new_actor_that_cannot_start_ends_the_run_only_once_it_is_the_last(make_run, tiny_model, tmp_path):
+    model = shutil.copytree(tiny_model, tmp_path / "model")
+    run = make_run(**ENDLESS, model={"name": str(model)}, cluster={"max_restarts": 0}, run={"checkpoint_every": 0})
+    run.start().wait_for_steps()
+    (model / "config.json").unlink()
+    afresh("scale", run.dir, 2)
+    status = run.wait_for(lambda status: "actor-3 failed" in run.output)
+    send(status["actors"][0]["pid"])
+    assert "over cluster.max_restarts = 0" in run.finish(code=1).output
+    assert (run.dir / "checkpoints" / f"step-{len(run.metrics):06}").is_dir()
