@@ -39,9 +39,10 @@ class Upkeep:
 
     def read(self) -> None:
         assert self.control
-        self.state, self.counters = self._parts.store.state_and_counters()
-        if self.state.generation != self.control.generation:
+        state, counters = self._parts.store.state_and_counters()
+        if state.generation != self.control.generation:
             raise Superseded("Redis has lost the run")
+        self.state, self.counters = state, counters
 
     def tick(self) -> bool:
         """Returns whether it did the less frequent work too."""

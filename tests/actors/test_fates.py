@@ -32,15 +32,30 @@ class Parts:
         self.verdicts = list(verdicts)
 
     async def sample(self, request):
-        return request
+        self.request = request
+        return []
 
     async def grade_round(self, problem, texts):
         return self.verdicts
 
 
+class Letters:
+    """A tokenizer whose ids are code points."""
+
+    chat_template, added_tokens_decoder = None, {}  # noqa: RUF012
+
+    def __len__(self):
+        return 0x110000
+
+    def decode(self, ids, **options):
+        return "".join(map(chr, ids)).removesuffix(END)
+
+
 def rounds(verdicts=(), **settings):
     job, parts = Job(load_config(BASE | settings), "run", "", 99, frozenset({0})), Parts(verdicts)
-    return Rounds(job, parts, parts, lambda ids: "".join(map(chr, ids)).removesuffix(END))
+    player = Rounds(job, parts, parts, Letters())
+    player.parts = parts
+    return player
 
 
 def play(*replies, chain=None, verifier=None, **fates):
@@ -165,7 +180,8 @@ def test_a_set_is_sampled_by_its_own_settings_then_evaluations_then_trainings():
     )
 
     def sampling(name):
-        used = asyncio.run(player.sample(Chain("c", PROMPT, evaluation=name and Evaluation(name, 0, 1)))).sampling
+        asyncio.run(player.sample(Chain("c", PROMPT, evaluation=name and Evaluation(name, 0, 1))))
+        used = player.parts.request.sampling
         return used.max_tokens, used.temperature, used.top_p, used.top_k, used.loop_repeats
 
     assert [*map(sampling, (None, "easy", "hard"))] == [(20, 0.7, 1, 5, 6), (30, 0.7, 0.9, 5, 0), (50, 0, 0.9, 5, 0)]
