@@ -1,7 +1,9 @@
 """The alarms: a figure, a limit, and what to tell the user. A new one is a row here and a name in the config."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from statistics import fmean, stdev
 
 from afresh.core.config.monitor import AlarmName
 from afresh.monitor.bottleneck import faster_actors, faster_learner
@@ -38,6 +40,15 @@ def _saturated_entropy(seen: Evidence) -> float | None:
     if entropy is None or at_first is None or variance is None:
         return None
     return entropy if entropy < at_first and variance < _NO_VARIANCE else None
+
+
+def _mei_deviations(seen: Evidence) -> float | None:
+    """On the scale that does not depend on a group's size."""
+    recent = mean(seen.steps(FEW_STEPS + FIRST_STEPS)[FIRST_STEPS:], "mei_scaled")
+    first: list[float] = [line["mei_scaled"] for line in seen.first if line.get("mei_scaled") is not None]
+    if recent is None or len(set(first)) < 2:
+        return None
+    return (recent - fmean(first)) / stdev(first)
 
 
 def _learner_idle(seen: Evidence) -> float | None:
@@ -87,14 +98,14 @@ ALARMS = (
         0.8,
         lambda seen: mean(seen.rounds(STEPS), "all_wrong", "rounds"),
         "{:.0%} of recent rounds are all wrong.",
-        "The problems are too hard: raise buffer.retry_probability, use the mentor, or add easier ones to data.train.",
+        "The problems are too hard: raise buffer.retry_probability, set mentor.after_rounds, or add easier ones to data.train.",
     ),
     Alarm(
         "all_right",
         0.8,
         lambda seen: mean(seen.rounds(STEPS), "all_right", "rounds"),
         "{:.0%} of recent rounds are all right.",
-        "The problems are too easy: use CUTS, or put harder ones in data.train.",
+        "The problems are too easy: set cuts.mode, or put harder ones in data.train.",
     ),
     Alarm(
         "ended_early",
@@ -137,8 +148,15 @@ ALARMS = (
         0.2,
         _saturated_entropy,
         "Entropy has fallen to {:.2f}, and rewards hardly vary within a round.",
-        "The model has stopped exploring: use CUTS, or raise rollout.temperature, learner.clip_high or learner.kl.",
+        "The model has stopped exploring: set cuts.mode, or raise rollout.temperature or learner.clip_high.",
         below=True,
+    ),
+    Alarm(
+        "mei",
+        math.inf,  # off, until the user gives it a limit
+        _mei_deviations,
+        "MEI is {:.1f} deviations above that of the run's first steps.",
+        "Strategies may be collapsing into one: set mesh.prefixes, or lower learner.learning_rate.",
     ),
     Alarm(
         "slow_rounds",

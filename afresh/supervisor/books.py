@@ -52,7 +52,7 @@ class Books:
             if self.follower:
                 self.follower.took(round)
             if round.outcome is Outcome.FAILED:
-                self._logs.note(f"The chain of {round.problem} failed: three rounds in a row could not be scored.")
+                self._logs.note(f"The chain of {round.problem} failed: three rounds in a row had under two scores.")
         if training:
             self._logs.write_rounds(training)
         for round in rounds:

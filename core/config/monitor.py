@@ -15,6 +15,7 @@ AlarmName = Literal[
     "falsely_rejected",
     "no_signal",
     "saturation",
+    "mei",
     "slow_rounds",
     "disagreement",
     "stale_tokens",

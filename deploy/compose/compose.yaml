@@ -1,4 +1,4 @@
-# A Ray cluster on one machine's CPUs. docs/deploy.md says how to make the .env that holds the two secrets.
+# A Ray cluster on one machine's CPUs. docs/deploy.md says how to make the .env that holds the secrets.
 name: afresh
 
 x-environment: &environment
@@ -65,6 +65,7 @@ services:
     environment:
       <<: *environment
       AFRESH_REDIS_URL: redis://:${AFRESH_REDIS_PASSWORD:?put it in .env}@redis:6379
+      AFRESH_DASHBOARD_TOKEN: ${AFRESH_DASHBOARD_TOKEN:?put it in .env}
     # With exec, SIGTERM reaches afresh alone, and Ray is still there for the checkpoint.
     entrypoint:
       - sh

@@ -11,7 +11,7 @@ import yaml
 
 from afresh.core.programs import fetch_program, find_program
 
-SECRETS = "RAY_AUTH_TOKEN=a-token\nAFRESH_REDIS_PASSWORD=a-password\n"
+SECRETS = "RAY_AUTH_TOKEN=a-token\nAFRESH_REDIS_PASSWORD=a-password\nAFRESH_DASHBOARD_TOKEN=another\n"
 
 
 @pytest.fixture
@@ -51,6 +51,7 @@ def test_compose(copy, files):
     (folder / ".env").write_text(SECRETS)
     services = json.loads(passed(render()))["services"]
     assert services["train"]["environment"]["AFRESH_REDIS_URL"] == "redis://:a-password@redis:6379"
+    assert services["train"]["environment"]["AFRESH_DASHBOARD_TOKEN"] == "another"  # its host is not loopback
     nodes = [services[name] for name in ("head", "rollout", "train")]
     assert {(node["image"], node["environment"]["RAY_AUTH_TOKEN"]) for node in nodes} == {
         (nodes[0]["image"], "a-token")

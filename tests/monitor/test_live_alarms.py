@@ -113,6 +113,14 @@ def test_an_alarm_comes_on_past_its_limit_and_names_a_real_setting(tmp_path, nam
     assert sum(note.startswith(f"Alarm {name} at step") for note in story.notes) == 1
 
 
+@pytest.mark.parametrize(
+    ("limits", "late", "is_raised"), [({"mei": 3}, 0.5, True), ({"mei": 3}, 0.4, False), ({}, 9, False)]
+)
+def test_the_mei_alarm_is_calibrated_on_the_first_steps(tmp_path, limits, late, is_raised):
+    story = Story(tmp_path, limits=limits).steps(5, mei_scaled=0.0).steps(5, mei_scaled=0.2)  # limit: 0.1 + 3 × 0.105
+    assert ("mei" in story.steps(5, mei_scaled=late).raised) == is_raised
+
+
 def test_what_looks_alike_but_is_healthy_raises_nothing(tmp_path):
     story = Story(tmp_path).steps(15, split(18, 0))  # a hard start
     story.steps(30, entropy=0.1)  # sure of itself, with rewards that still vary
