@@ -13,7 +13,7 @@ from afresh.core.method import Sampler
 def describe(sampler: Sampler) -> str:
     function = getattr(sampler, "func", sampler)
     name = getattr(function, "__qualname__", "")
-    if not name.isidentifier() or getattr(sampler, "args", ()):
+    if not name.isidentifier() or (isinstance(sampler, partial) and sampler.args):
         raise ConfigError(f"A sampler must be a module-level function, or a partial of one with keywords: {sampler}.")
     return json.dumps([function.__module__, name, getattr(sampler, "keywords", {})], sort_keys=True)
 

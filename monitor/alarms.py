@@ -98,7 +98,7 @@ ALARMS = (
         0.8,
         lambda seen: mean(seen.rounds(STEPS), "all_wrong", "rounds"),
         "{:.0%} of recent rounds are all wrong.",
-        "The problems are too hard: raise buffer.retry_probability, set mentor.after_rounds, or add easier ones to data.train.",
+        "The problems are too hard: raise buffer.retry_probability, set mentor.after_rounds, or add easier ones.",
     ),
     Alarm(
         "all_right",

@@ -42,7 +42,7 @@ class Parts:
 class Letters:
     """A tokenizer whose ids are code points."""
 
-    chat_template, added_tokens_decoder = None, {}  # noqa: RUF012
+    chat_template, added_tokens_decoder = None, {}
 
     def __len__(self):
         return 0x110000
