@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import suppress
 
 from afresh.core.records import Problem, Verdict
+from afresh.verifiers.quantities import spelled
 
 Grade = Callable[[Problem, list[str]], Awaitable[list[Verdict]]]
 
@@ -29,24 +30,7 @@ _MARKED = [
         r"(\d+)",
     )
 ]
-_UNITS = "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen"
-_SMALL = {word: value for value, word in enumerate([*_UNITS.split(), "seventeen", "eighteen", "nineteen"])}
-_TENS = {word: 10 * i for i, word in enumerate("twenty thirty forty fifty sixty seventy eighty ninety".split(), 2)}  # noqa: SIM905
-_SCALES = {"dozen": 12, "hundred": 100, "thousand": 1000, "million": 10**6, "billion": 10**9}
-_PARTS = {
-    "half": 2,
-    "halves": 2,
-    "third": 3,
-    "quarter": 4,
-    "fourth": 4,
-    "fifth": 5,
-    "sixth": 6,
-    "eighth": 8,
-    "tenth": 10,
-}
-_WORD = "|".join(sorted([*_SMALL, *_TENS, *_SCALES], key=len, reverse=True))
-_SPELT = re.compile(rf"\b(?:{_WORD})\b(?:(?:[ -]|(?<=hundred) and )(?:{_WORD})\b)*", re.IGNORECASE)
-_PART = re.compile(rf"\b(?:(\d+)[ -])?({'|'.join(_PARTS)})s?\b", re.IGNORECASE)
+_LONGEST_NUMBER = 8  # in words
 
 
 async def leaks(text: str, problem: Problem, grade: Grade) -> bool:
@@ -82,27 +66,18 @@ def _mention(answer: str) -> re.Pattern[str]:
 
 
 def _values(text: str) -> Iterator[str]:
-    text = _SPELT.sub(
-        lambda match: str(_spelt_value(match[0])), unicodedata.normalize("NFKC", text).replace("\u2044", "/")
-    )
-    text = _PART.sub(lambda match: f"{match[1] or 1}/{_PARTS[match[2].lower()]}", text)
+    text = unicodedata.normalize("NFKC", text).replace("\u2044", "/")
     text = re.sub(r"(?i)\b(?:minus|negative) (?=\d)|\u2212", "-", text)
     for pattern in _MARKED:
         for match in pattern.finditer(text):
             if value := match[1].strip(" .,;:$"):
                 yield value
-
-
-def _spelt_value(words: str) -> int:
-    total = part = 0
-    for word in re.findall(_WORD, words.lower()):
-        if word not in _SCALES:
-            part += (_SMALL | _TENS)[word]
-        elif _SCALES[word] < 1000:
-            part = max(part, 1) * _SCALES[word]
-        else:
-            total, part = total + max(part, 1) * _SCALES[word], 0
-    return total + part
+    words = re.findall(r"[^\W\d]+", re.sub(r"\ba (?=third|quarter|fifth|tenth)|\b(?=half\b)", "one ", text.lower()))
+    for start in range(len(words)):
+        sign = "-" * (start > 0 and words[start - 1] in ("minus", "negative"))
+        for end in range(start + 1, min(start + _LONGEST_NUMBER, len(words)) + 1):
+            if (number := spelled(" ".join(words[start:end]))) is not None:
+                yield f"{sign}{number}"
 
 
 def _programs(text: str) -> Iterator[str]:
