@@ -287,3 +287,13 @@ def test_a_new_actor_that_cannot_start_ends_the_run_only_once_it_is_the_last(mak
     send(status["actors"][0]["pid"])
     assert "over cluster.max_restarts = 0" in run.finish(code=1).output
     assert (run.dir / "checkpoints" / f"step-{len(run.metrics):06}").is_dir()
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+def test_autoscaling_adds_an_actor_for_an_idle_learner(make_run):
+    learner = {**ENDLESS["learner"], "groups_per_step": 16}
+    run = make_run(learner=learner, verifier={"name": f"{REWARDS}:slow"}, rollout={"max_actors": 2}).start()
+    run.wait_for(lambda status: [bool(actor["rounds"]) for actor in status["actors"]] == [True, True], seconds=500)
+    stop(run)
+    assert run.output.count("Autoscaling") == run.output.count("Autoscaling from 1 to 2 actors") == 1

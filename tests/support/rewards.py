@@ -40,3 +40,8 @@ def huge(completion):
 def rare(completion):
     """About one in five."""
     return float(zlib.crc32(completion.encode()) % 5 == 0)
+
+
+def slow(completion):
+    time.sleep(0.03)
+    return coin(completion)
