@@ -37,7 +37,8 @@ def fate_of(
         return "complete"
     if refuses(reply):
         return "no_answer"
-    if verdict.answer:
+    # The last number of a reply that was cut off in mid-working is no answer.
+    if verdict.answer and (not cut_off or verdict.details.get("stated", True)):
         return "complete"
     if has_loop(ids, config.loop_repeats):
         return "repetitive"

@@ -2,6 +2,8 @@
 
 from functools import lru_cache
 
+from msgspec.structs import replace
+
 from afresh.core.config.verifier import VerifierConfig
 from afresh.core.records import Problem, Verdict
 from afresh.verifiers.equality import Equality
@@ -15,10 +17,14 @@ LONGEST_ANSWER = 10_000
 
 
 def verify(problem: Problem, text: str, config: VerifierConfig) -> Verdict:
-    expected = [_reference(answer) for answer in references(problem)]
-    answers = MathReader().final(in_symbols(narrow(visible(text))))
+    expected, reader = [_reference(answer) for answer in references(problem)], MathReader()
+    answers = reader.final(in_symbols(narrow(visible(text))))
     if not answers:
         return unanswered(text)
+    return replace(_compare(expected, answers, config), details={"stated": reader.stated})
+
+
+def _compare(expected: list[str], answers: tuple[str, ...], config: VerifierConfig) -> Verdict:
     shown = " | ".join(answers)
     if len(shown) > LONGEST_ANSWER:
         return judged(False, shown, "the answer is too long to be one")

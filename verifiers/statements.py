@@ -22,9 +22,11 @@ class Reader:
     """Finds boxes, tags and phrases such as "the answer is". Subclasses know what their kind of answer looks like."""
 
     filler = re.compile(r"(?:[\s:*]|\bis\b)*")  # between a marker and the answer
+    stated = False  # whether the last reply that it read states its answer
 
     def final(self, text: str) -> Answers:
         found = self._statements(text)
+        self.stated = bool(found)
         # A base model goes on to invent the next question, and answers that too.
         for question in islice(cues.NEXT_QUESTION.finditer(text, 1), 10):
             before = text[: question.start()]

@@ -12,10 +12,11 @@ from afresh.actors.fates import reasoning_steps, refuses
 from afresh.actors.loops import ends_in_loop, has_loop
 from afresh.actors.rounds import Rounds
 from afresh.core.chains import Chain, Evaluation, Held
-from afresh.core.config import load_config
+from afresh.core.config import VerifierConfig, load_config
 from afresh.core.errors import ConfigError
 from afresh.core.job import Job
 from afresh.core.records import Completion, Problem, Prompt, Verdict, pack_floats, pack_ints
+from afresh.verifiers.math import verify
 
 BASE = {"model": {"name": "-"}, "data": {"train": "-"}}
 PROMPT = Prompt(Problem("p", "?"), pack_ints([9]), lead="First line.\nSecond line.\n")
@@ -97,6 +98,15 @@ def play(*replies, chain=None, verifier=None, **fates):
 )
 def test_each_rollout_has_one_fate(text, verdict, fate):
     assert play((text, verdict), min_tokens=4)[1][0].fate == fate
+
+
+@pytest.mark.parametrize(
+    ("text", "fate"),
+    [("The answer is 5. That", "complete"), ("So 2 + 3 = 5 and then", "truncated"), ("So 2 + 3 = 5" + END, "complete")],
+)
+def test_a_number_in_unfinished_working_is_no_answer(text, fate):
+    verdict = verify(Problem("p", "?", "4"), text.removesuffix(END), VerifierConfig())
+    assert play((text, verdict))[1][0].fate == fate
 
 
 def test_by_default_fates_are_only_counted():

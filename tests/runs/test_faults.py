@@ -56,6 +56,7 @@ def test_a_run_survives_its_actor_its_learner_and_its_redis(make_run, own_redis)
     assert not any(own_redis.password.encode() in data for data in [*written, run.output.encode()])
 
 
+@pytest.mark.slow
 def test_scaling_leaves_the_learner_alone(make_run):
     run = make_run(**ENDLESS).start()
     first = run.wait_for_steps(3)

@@ -53,6 +53,7 @@ def test_a_run_learns_evaluates_exports_and_leaves_nothing(make_run, tiny_model,
     assert (status["state"], status["step"]) == ("finished", 20)
 
 
+@pytest.mark.slow
 def test_on_policy_with_two_actors_lora_and_verifier_actors(make_run, tiny_model):
     from peft import PeftModel
 
