@@ -50,13 +50,22 @@ class Fill:
     count: int
 
 
+@dataclass(frozen=True)
+class Decode:
+    """The running streams' last tokens. Streams that are alike so far share one token of the forward pass."""
+
+    sources: Tensor  # for each stream, its token
+    streams: Tensor  # for each token, a stream
+    positions: Tensor  # for each stream
+    longest: int
+
+
 @dataclass
 class Plan:
-    """One forward pass: a token for each running stream, and then prefills, carried out in order."""
+    """One forward pass: the running streams' tokens, and then prefills, carried out in order."""
 
     cache: Cache
-    positions: Tensor  # of the running streams' tokens
-    longest: int  # the running streams' greatest length
+    decode: Decode
     steps: list[Copy | Fill]
     rows: int
     tokens: int
@@ -64,8 +73,9 @@ class Plan:
 
     def mask(self, fill: Fill | None, window: int | None, dtype: torch.dtype) -> Tensor:
         if (name := (fill and (fill.start, fill.count), window)) not in self._masks:
-            keys = torch.arange(fill.start + fill.count if fill else self.longest, device=self.positions.device)
-            distance = (keys[fill.start :, None] if fill else self.positions[:, None, None, None]) - keys
+            positions = self.decode.positions
+            keys = torch.arange(fill.start + fill.count if fill else self.decode.longest, device=positions.device)
+            distance = (keys[fill.start :, None] if fill else positions[:, None, None, None]) - keys
             hidden = (distance < 0) | (distance >= (window or self.tokens))
             self._masks[name] = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
         return self._masks[name]
@@ -86,16 +96,16 @@ def cached_attention(
         raise ValueError("cached attention has no soft cap and no sinks")
     window, scale = options.get("sliding_window"), options.get("scaling")
     keys, values = plan.cache.layer(module, (key, value), plan.rows, plan.tokens)
-    outputs = []
-    if running := len(plan.positions):
+    outputs, decode = [], plan.decode
+    if running := len(decode.sources):
         rows = torch.arange(1, running + 1, device=query.device)
-        keys[rows, :, plan.positions] = key[0, :, :running].transpose(0, 1)
-        values[rows, :, plan.positions] = value[0, :, :running].transpose(0, 1)
+        keys[rows, :, decode.positions] = key[0].transpose(0, 1)[decode.sources]
+        values[rows, :, decode.positions] = value[0].transpose(0, 1)[decode.sources]
         # The heads that share a key head stand in as its queries, so the cache is read once and never copied.
-        grouped = query[0, :, :running].transpose(0, 1).reshape(running, key.shape[1], -1, query.shape[3])
-        past = keys[1 : running + 1, :, : plan.longest], values[1 : running + 1, :, : plan.longest]
+        grouped = query[0].transpose(0, 1)[decode.sources].reshape(running, key.shape[1], -1, query.shape[3])
+        past = keys[1 : running + 1, :, : decode.longest], values[1 : running + 1, :, : decode.longest]
         output = scaled_dot_product_attention(grouped, *past, plan.mask(None, window, query.dtype), scale=scale)
-        outputs.append(output.reshape(running, query.shape[1], -1))
+        outputs.append(output.reshape(running, query.shape[1], -1)[decode.streams])
     for step in plan.steps:
         if isinstance(step, Copy):
             for each in (keys, values):

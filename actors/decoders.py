@@ -7,10 +7,12 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from afresh.actors.cache import CACHED, PREFIX_ROW, Cache, Copy, Fill, Plan
+from afresh.actors.cache import CACHED, PREFIX_ROW, Cache, Copy, Decode, Fill, Plan
 from afresh.actors.engine import Request, Sampling
 from afresh.actors.sampling import Stream
 from afresh.core.models import agree, probe_length
+
+_ALIKE_TOKENS = 16  # the streams of a request have mostly parted by then
 
 
 class Decoder(Protocol):
@@ -24,6 +26,9 @@ class Decoder(Protocol):
     def clear(self) -> None:
         """Forgets every stream and all that is cached."""
 
+    def forget_prefix(self) -> None:
+        """Forgets what is cached for streams that have yet to join."""
+
 
 class BatchedDecoder:
     """A prompt is prefilled once for its streams, and the prefix common to all prompts once for each version."""
@@ -34,19 +39,19 @@ class BatchedDecoder:
         self._has_prefix = False
 
     def step(self, joining: Sequence[Sequence[Stream]]) -> Tensor:
-        self._ids = [stream.ids[-1] for stream in self.running]
-        self._positions = [_length(stream) - 1 for stream in self.running]
+        distinct, sources = _distinct(self.running)
+        self._ids = [self.running[row].ids[-1] for row in distinct]
+        self._positions = [_length(self.running[row]) - 1 for row in distinct]
         self._steps: list[Copy | Fill] = []
         decoding, longest = len(self.running), max(self._positions, default=0) + 1
-        sources = list(range(decoding))
         for streams in joining:
             sources += self._join(streams)
-        ids, positions, wanted = (
-            torch.tensor(x, device=self._model.device) for x in (self._ids, self._positions, sources)
+        ids, positions, wanted, rows = (
+            torch.tensor(each, dtype=torch.long, device=self._model.device)
+            for each in (self._ids, self._positions, sources, distinct)
         )
-        plan = Plan(
-            self._cache, positions[:decoding], longest, self._steps, len(self.running) + 1, max(self._positions) + 1
-        )
+        decode = Decode(wanted[:decoding], rows, positions[wanted[:decoding]], longest)
+        plan = Plan(self._cache, decode, self._steps, len(self.running) + 1, max(self._positions) + 1)
         kept, spread = wanted.unique(return_inverse=True)
         output = self._model(ids[None], position_ids=positions[None], use_cache=False, logits_to_keep=kept, plan=plan)
         return output.logits[0, spread]  # type: ignore[no-any-return]
@@ -60,6 +65,9 @@ class BatchedDecoder:
 
     def clear(self) -> None:
         self.running, self._has_prefix = [], False
+
+    def forget_prefix(self) -> None:
+        self._has_prefix = False
 
     def _join(self, streams: Sequence[Stream]) -> list[int]:
         """Plans the prefill of one request. Returns the place of each stream's last token."""
@@ -103,6 +111,9 @@ class PlainDecoder:
     def clear(self) -> None:
         self.running, self._caches = [], {}
 
+    def forget_prefix(self) -> None:
+        """Its streams share nothing."""
+
     def _logits(self, stream: Stream) -> Tensor:
         cache = self._caches.get(stream)
         ids = stream.request.prompt + stream.ids if cache is None else stream.ids[-1:]
@@ -139,6 +150,14 @@ def _probe(decoder: Decoder, model: Any, context: int) -> Tensor:
     for stream in streams:
         stream.ids.append(random.randrange(vocabulary))
     return torch.cat([prefilled, decoder.step([])]).float().log_softmax(-1)
+
+
+def _distinct(streams: Sequence[Stream]) -> tuple[list[int], list[int]]:
+    """Streams that have sampled the same so far need one pass. The first of each kind, and the kind of each."""
+    kinds: dict[object, tuple[int, int]] = {}
+    keys = ((id(each.request), *each.ids) if len(each.ids) <= _ALIKE_TOKENS else each for each in streams)
+    found = [kinds.setdefault(key, (row, len(kinds))) for row, key in enumerate(keys)]
+    return [row for row, _ in kinds.values()], [kind for _, kind in found]
 
 
 def _length(stream: Stream) -> int:

@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass
 from importlib.util import find_spec
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from afresh.core.job import Job
 from afresh.core.records import Completion
-from afresh.core.weights import Weights
+
+if TYPE_CHECKING:
+    from afresh.core.weights import Weights
 
 
 @dataclass(frozen=True)
@@ -48,8 +50,11 @@ class Engine(Protocol):
     async def sample(self, request: Request) -> list[Completion]:
         """Cancelling the call ends the request."""
 
-    async def load(self, weights: Weights) -> None:
-        """Swaps between decode steps. Requests go on, and nothing cached by older weights serves them."""
+    async def load(self, weights: "Weights") -> None:
+        """Swaps between decode steps. Requests go on, and nothing cached by older weights serves them.
+
+        With `rollout.keep_caches`, that holds only for requests that come later.
+        """
 
     async def close(self) -> None: ...
 

@@ -6,6 +6,7 @@ import os
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from afresh.actors.engine import Engine
 from afresh.actors.rounds import Rounds
@@ -15,13 +16,16 @@ from afresh.buffer.leases import Lease, Leases
 from afresh.buffer.moves import is_suspect
 from afresh.buffer.store import UNREACHABLE, Store
 from afresh.core.job import Job
-from afresh.core.weights import Weights
+
+if TYPE_CHECKING:
+    from afresh.core.weights import Weights
 
 POLL_SECONDS = 0.02
 BEAT_SECONDS = 0.25
+POLLS_A_ROUND = 50  # where rounds are long, polling faster gains nothing, and a thousand actors would swamp Redis
 BACKLOG = 4  # rounds in flight, for each that the engine holds, before a slow verifier stops the leasing
 
-Fetch = Callable[[int, int], Awaitable[Weights | None]]
+Fetch = Callable[[int, int], Awaitable["Weights | None"]]
 
 
 @dataclass
@@ -44,6 +48,7 @@ class RolloutActor:
         self._version: int | None = None  # None until it has this generation's weights
         self._leaving = self._refused = False
         self._handed_in = self._tokens = 0
+        self._poll_seconds = POLL_SECONDS
         self._idle_seconds = self._refused_seconds = self._sync_seconds = 0.0
         self._ticked = self._beaten = self._progressed = time.monotonic()
 
@@ -61,7 +66,7 @@ class RolloutActor:
                 except UNREACHABLE:
                     self._leash.check(supervised=False)
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(self._wake.wait(), POLL_SECONDS)
+                    await asyncio.wait_for(self._wake.wait(), self._poll_seconds)
         finally:
             for task in (*self._flights, *filter(None, [self._update])):
                 task.cancel()
@@ -121,9 +126,10 @@ class RolloutActor:
             self._flights[self._spawn(self._play(flight))] = flight
 
     async def _play(self, flight: Flight) -> None:
-        chain = flight.lease.chain
+        chain, started = flight.lease.chain, time.monotonic()
         sampled = await self._rounds.sample(chain)
         flight.sampling = False
+        self._poll_seconds = min(BEAT_SECONDS, max(POLL_SECONDS, (time.monotonic() - started) / POLLS_A_ROUND))
         self._wake.set()
         completions, rollouts = await self._rounds.score(chain, sampled)
         decided = await self._rounds.decide(chain, rollouts, self._leases.judge(chain, completions))

@@ -58,6 +58,7 @@ class TransformersEngine:
         batching = "batched" if isinstance(self._decoder, BatchedDecoder) else "one completion at a time"
         self.description = f"transformers, {device.type}, {batching}"
         self.tokens = self._version = 0
+        self._keep_caches = config.rollout.keep_caches
         self._calls: list[Call] = []
         self._thread = ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(hardware.threads,))
         self._lock = asyncio.Lock()
@@ -73,7 +74,10 @@ class TransformersEngine:
 
     async def load(self, weights: Weights) -> None:
         async with self._lock:
-            self._restart_calls()
+            if self._keep_caches:
+                self._decoder.forget_prefix()
+            else:
+                self._restart_calls()
             await self._in_thread(load_chunks, self._model, weights.chunks)
             self._version = weights.version
 

@@ -23,6 +23,8 @@ _FINISHES: dict[str, Finish] = {"stop": "stop", "length": "length", "repetition"
 class VllmEngine:
     def __init__(self, llm: Any, job: Job, hardware: Hardware) -> None:
         self._llm, self._model = llm, job.config.model
+        self._keep_caches = job.config.rollout.keep_caches
+        self._salt = "start"  # of the prefix cache, so that a kept one serves no request of later weights
         self._ids = count()
         self._adapter: Any = None
         self._serving = asyncio.Event()
@@ -57,7 +59,7 @@ class VllmEngine:
                 "vLLM cannot report the model's own log-probs under a sampler unless rollout.temperature = 1."
             )
         await self._serving.wait()
-        prompt, name = tokens_input(request.prompt), str(next(self._ids))
+        prompt, name = tokens_input(request.prompt, cache_salt=self._salt), str(next(self._ids))
         outputs = self._llm.generate(prompt, _parameters(request), name, lora_request=self._adapter)
         ids: list[list[int]] = [[] for _ in range(request.count)]
         logprobs: list[list[float]] = [[] for _ in range(request.count)]
@@ -79,7 +81,8 @@ class VllmEngine:
         with tempfile.TemporaryDirectory(prefix="afresh-weights-") as folder:
             paths = await asyncio.to_thread(self._write, weights, Path(folder))
             self._serving.clear()
-            await self._llm.pause_generation(mode="keep", clear_cache=True)
+            await self._llm.pause_generation(mode="keep", clear_cache=not self._keep_caches)
+            self._salt = f"{weights.generation}-{weights.version}"
             if self._model.lora_rank:
                 # One id for every version, since requests in flight carry it.
                 await self._llm.add_lora(LoRARequest("policy", 1, folder, load_inplace=True))

@@ -32,6 +32,7 @@ class Sampled:
 
     temperature: float
     context: int
+    kept_caches: bool = False
 
 
 class Trainer:
@@ -46,6 +47,7 @@ class Trainer:
         methods: Methods = Methods(),  # noqa: B008
     ) -> None:
         self.config, self.ranks, self._device, self._seed, self._methods = config, ranks, device, seed, methods
+        self._kept_caches = sampled.kept_caches
         self.dtype = compute_dtype(model, device)
         network = load_model(model, self.dtype if model.lora_rank else torch.float32, device)
         self._adapter = add_adapter(network, model, seed) if model.lora_rank else None
@@ -68,7 +70,7 @@ class Trainer:
         """Every rank is given all the groups."""
         self._progressed = progressed
         advantages = [advantages_of(group, self.config, self._seed) for group in groups]
-        rows = rows_of(groups, advantages, version)
+        rows = rows_of(groups, advantages, version, self._kept_caches)
         metrics: dict[str, float] = {}
         if self._methods.has_loss:
             rows, metrics["method_loss"] = self._with_pulls(groups, rows)
@@ -158,13 +160,17 @@ class Trainer:
         return checkpointing_pays(self.policy.model.config, tokens, self.dtype.itemsize, memory)
 
 
-def rows_of(groups: Sequence[Group], advantages: Sequence[Mapping[int, float]], version: int) -> list[Row]:
+def rows_of(
+    groups: Sequence[Group], advantages: Sequence[Mapping[int, float]], version: int, kept_caches: bool
+) -> list[Row]:
     rows = []
     for number, group in enumerate(groups):
         for place, advantage in advantages[number].items():
             each = group.completions[place]
             ids = ints((each.prompt_ids or group.prompt.ids) + each.ids)
-            rows.append(Row(ids, floats(each.logprobs), advantage, ints(each.versions) == version, number, place))
+            # A token that read the keys and values of older weights is not expected to agree with the learner.
+            current = each.oldest_version == version if kept_caches else ints(each.versions) == version
+            rows.append(Row(ids, floats(each.logprobs), advantage, current, number, place))
     return rows
 
 

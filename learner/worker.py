@@ -6,6 +6,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from datetime import timedelta
 
 import torch
@@ -35,6 +36,8 @@ class LearnerWorker:
         self._store = Store(job.redis_url, job.run_id)
         self._batches = Batches(self._store, job.config.buffer, job.config.learner.groups_per_step)
         self._outgoing: Iterator[Chunk] = iter(())
+        self._copier = ThreadPoolExecutor(1)
+        self._copies: dict[int, Future[dict[int, Chunk]]] = {}  # by version, until they are handed over
         threading.Thread(target=self._exit_when_orphaned, daemon=True).start()
 
     def meeting_point(self, one_node: bool) -> MeetingPoint:
@@ -60,27 +63,35 @@ class LearnerWorker:
                 world_size=self._ranks.size,
                 timeout=timedelta(seconds=config.cluster.start_seconds),
             )
-        sampled = Sampled(config.rollout.temperature, self._job.context)
+        sampled = Sampled(config.rollout.temperature, self._job.context, config.rollout.keep_caches)
         self._trainer = Trainer(
             config.model, config.learner, sampled, device, config.run.seed, self._ranks, self._methods
         )
+        self._trainer.optimizer.register_step_pre_hook(lambda *_: self._finish_copies())
         layout = "shared prefixes packed" if self._trainer.policy.packed else "plain rows"
         return f"{device.type}, {str(self._trainer.dtype).removeprefix('torch.')}, {layout}"
 
     def step(self, generation: int, version: int, progress: float, threads: int) -> Update:
-        """Trains on the batch that was pulled for `version`."""
+        """Trains on the batch that was pulled for `version`, and starts to copy the new weights."""
         torch.set_num_threads(threads)
         groups = self._batches.groups(generation, version)
         rate = learning_rate(self._job.config.learner, version, progress)
-        return self._trainer.step(groups, version, rate, lambda: self._beat("training"))
+        update = self._trainer.step(groups, version, rate, lambda: self._beat("training"))
+        if update.applied:
+            self._start_copy(version + 1)
+        return update
+
+    def published_chunk(self, version: int, number: int) -> tuple[None, Chunk]:
+        """Called once for each chunk, on rank 0, beside the next step. The None tells a far caller that it worked."""
+        chunks = self._copies[version].result()
+        chunk = chunks.pop(number)
+        if not chunks:
+            del self._copies[version]
+        return None, chunk
 
     def open_export(self, kind: str) -> None:
         """Chooses what `next_chunk` gives: `published` weights, or a checkpoint's `weights` or `optimizer`."""
-        if kind == "optimizer":
-            self._outgoing = state.optimizer_chunks(self._trainer)
-        else:
-            lighter = kind == "published" and not self._job.config.model.lora_rank
-            self._outgoing = state.weight_chunks(self._trainer, self._trainer.dtype if lighter else torch.float32)
+        self._outgoing = self._chunks(kind)
 
     def next_chunk(self) -> tuple[bool, Chunk | None]:
         """Whether there was another chunk; and the chunk, on rank 0."""
@@ -88,10 +99,30 @@ class LearnerWorker:
         return chunk is not None, chunk if self._ranks.rank == 0 else None
 
     def reset(self) -> None:
+        self._finish_copies()
+        self._copies.clear()
         self._trainer.optimizer.state.clear()
 
     def load_chunk(self, chunk: Chunk) -> None:
         state.load_state(self._trainer, [chunk])
+
+    def _chunks(self, kind: str) -> Iterator[Chunk]:
+        if kind == "optimizer":
+            return state.optimizer_chunks(self._trainer)
+        lighter = kind == "published" and not self._job.config.model.lora_rank
+        return state.weight_chunks(self._trainer, self._trainer.dtype if lighter else torch.float32)
+
+    def _start_copy(self, version: int) -> None:
+        """Forward and backward passes leave the weights alone, so only the next optimizer step waits for it."""
+        chunks, is_first = self._chunks("published"), self._ranks.rank == 0
+        copy = self._copier.submit(lambda: {number: chunk for number, chunk in enumerate(chunks) if is_first})
+        if self._ranks.size > 1:  # gathering shards is a collective, which must not cross those of a step
+            copy.result()
+        if is_first:
+            self._copies[version] = copy
+
+    def _finish_copies(self) -> None:
+        wait(list(self._copies.values()))
 
     def _beat(self, stage: str) -> None:
         # Raising here would leave the other ranks waiting in a collective.

@@ -46,6 +46,8 @@ class Learners:
         self._nodes: list[str] = []
         self.pids: list[int] = []
         self.running = False
+        self._chunk_count = 0
+        self._handing_over: list[Any] = []  # calls that end once the last published chunks are in the object store
         need = placement.learner
         # Held across restarts, so that a waiting rollout actor cannot take the learner's place.
         self._group = need.resources and placement_group(
@@ -82,6 +84,19 @@ class Learners:
     def step(self, *arguments: Any) -> Any:
         return self._wait(self._send("step", *arguments), "training")[0]
 
+    def first_weights(self) -> list[Any]:
+        """The chunks that a generation starts with."""
+        chunks = list(self.export("published"))
+        self._chunk_count = len(chunks)
+        return chunks
+
+    def new_weights(self, version: int) -> list[Any]:
+        """References to the chunks of the step just taken, at once. They are filled while the next one runs."""
+        call = self._handles[0].call.options(num_returns=2, concurrency_group="publishing")
+        pairs = [call.remote("published_chunk", version, number) for number in range(self._chunk_count)]
+        self._handing_over = [done for done, _ in pairs]
+        return [chunk for _, chunk in pairs]
+
     def export(self, kind: str) -> Iterator[Any]:
         """References to chunks, which this process owns."""
         self._send("open_export", kind)
@@ -97,6 +112,7 @@ class Learners:
         return self._wait([reference], "handing over a checkpoint")[0]  # type: ignore[no-any-return]
 
     def load(self, chunks: Iterable["Chunk"]) -> None:
+        self._wait([], "handing over its weights")
         self._wait(self._send("reset"), "loading a checkpoint")
         for chunk in chunks:
             self._wait(self._send("load_chunk", ray.put(chunk)), "loading a checkpoint")
@@ -108,6 +124,7 @@ class Learners:
         for handle in self._handles:
             ray.kill(handle)
         self._handles, self._nodes, self.pids, self.running = [], [], [], False
+        self._handing_over = []
 
     def close(self) -> None:
         self.kill()
@@ -119,18 +136,21 @@ class Learners:
         need = self._placement.learner
         where = {"scheduling_strategy": PlacementGroupSchedulingStrategy(self._group, rank)} if self._group else {}
         options = need.options() | (where or {"label_selector": need.labels})
-        return ray.remote(LearnerShell).options(**options).remote(self._job, self.names[rank], rank)
+        shell = ray.remote(concurrency_groups={"publishing": 1})(LearnerShell)
+        return shell.options(**options).remote(self._job, self.names[rank], rank)
 
     def _send(self, method: str, *arguments: Any) -> list[Any]:
         return [handle.call.remote(method, *arguments) for handle in self._handles]
 
     def _wait(self, calls: list[Any], stage: str, limit: float | None = None) -> list[Any]:
-        limit = limit or self._job.config.buffer.lease_seconds
+        """Waits for the last weights too, or actors would wait for ever on a hand-over that has failed."""
+        limit, awaited = limit or self._job.config.buffer.lease_seconds, [*calls, *self._handing_over]
         seen = self._progress()
-        while not self._done(calls, limit):
+        while not self._done(awaited, limit):
             if seen == (seen := self._progress()):
                 raise LearnerLost(f"The learner made no progress for {limit:g} s while {stage}.")
-        return self._results(calls)
+        self._handing_over = []
+        return self._results(awaited)[: len(calls)]
 
     def _done(self, calls: list[Any], seconds: float) -> bool:
         deadline = time.monotonic() + seconds

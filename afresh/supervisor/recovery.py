@@ -45,9 +45,7 @@ def recover(parts: Parts, tick: Callable[[], None]) -> tuple[Control, str]:
     for problem in parts.record.set_aside:
         control.set_aside(problem)
     _reopen_evaluation(parts, control, checkpoint)
-    parts.publisher.publish(
-        generation, checkpoint.version, list(parts.learners.export("published")), parts.evaluator.pinned
-    )
+    parts.publisher.publish(generation, checkpoint.version, parts.learners.first_weights(), parts.evaluator.pinned)
     control.set_open(True)
     if checkpoint.version:
         parts.logs.note(f"Resumed from the checkpoint of step {checkpoint.version}.")

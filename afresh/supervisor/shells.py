@@ -97,6 +97,8 @@ class RolloutShell:
 
 
 class LearnerShell:
+    """Calls in the concurrency group `publishing` run on a thread of their own."""
+
     def __init__(self, job: Job, name: str, rank: int) -> None:
         self._arguments = (job, name, rank, ray.util.get_node_ip_address())
 

@@ -124,7 +124,7 @@ class Supervisor:
             self._skip(generation, version)
             return
         parts.clock.enter("publishing")
-        chunks = list(parts.learners.export("published"))
+        chunks = parts.learners.new_weights(version + 1)
         if evaluate := parts.evaluator.is_due(version + 1):
             self._finish_evaluation()
         parts.publisher.publish(generation, version + 1, chunks, keep=parts.evaluator.pinned)

@@ -89,6 +89,8 @@ class RolloutConfig(Placed):
     """Strings that end a completion. They stay in it."""
     stop_token_ids: list[NonNegativeInt] = []
     """Tokens that end a completion, besides the model's end tokens."""
+    keep_caches: bool = False
+    """Requests in flight keep the keys and values of older weights at an update, and are not prefilled again."""
     vllm: dict[str, Any] = {}
     """Engine arguments for vLLM. Those that would change log-probs are refused."""
 

@@ -107,6 +107,12 @@ def test_mixed_requests_have_the_models_own_logprobs(bench):
         bench.check(completions, prompt)
 
 
+def test_completions_that_start_alike_have_their_own_logprobs_once_they_part(bench):
+    completions = bench.sample(count=24, max_tokens=20, top_k=2)
+    assert len({each.ids[:8] for each in completions}) <= 4 < len({each.ids for each in completions})
+    bench.check(completions)
+
+
 def test_tokens_follow_the_model_and_not_its_generation_config(bench):
     drawn = Counter(
         int(ints(each.ids)[0]) for seed in range(25) for each in bench.sample(count=32, max_tokens=1, seed=100 * seed)
@@ -242,6 +248,25 @@ def test_tied_embeddings_at_another_temperature(tmp_path, engine):
     with Bench(engine, save_model(tmp_path, "qwen2", tie_word_embeddings=True), temperature=0.5) as bench:
         bench.run(bench.publish("embed_tokens"))
         bench.check(bench.sample())
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_kept_caches_serve_only_the_requests_in_flight(tiny_model, engine):
+    async def across_a_swap():
+        request = asyncio.ensure_future(bench.request(count=1, max_tokens=300))
+        await bench.after_tokens(2)
+        await bench.publish()
+        return await request
+
+    with Bench(engine, tiny_model, keep_caches=True) as bench, torch.no_grad():
+        [completion] = bench.run(across_a_swap())
+        bench.check(bench.sample())
+        ids, swap = ints(completion.ids).tolist(), ints(completion.versions).tolist().index(2)
+        old = bench.models[1](torch.tensor([PROMPT + ids[: swap - 1]]), use_cache=True)
+        logits = bench.models[2](torch.tensor([ids[swap - 1 : -1]]), cache=old.cache).logits[0]
+        expected = logits.log_softmax(-1)[range(len(logits)), ids[swap:]]
+        assert floats(completion.logprobs)[swap:].tolist() == pytest.approx(expected.tolist(), abs=2e-4)
+        assert (expected - own_logprobs(bench.models[2], PROMPT, ids)[swap:]).abs().max() > 0.1
 
 
 @pytest.mark.parametrize("engine", ENGINES)

@@ -34,7 +34,7 @@ def test_just_the_sampled_ids_reach_the_loss():
     sampled = [[*CAT, EOS], [*CAT, PAD], [*CAT, 127], CAT]
     completions, rollouts = score(sampled)
     assert [(each.text, each.verdict.score) for each in rollouts] == [("A cat", 1)] * 4
-    rows = rows_of([Group("c", PROMPT, completions, 4, 4)], [dict.fromkeys(range(4), 0)], version=3)
+    rows = rows_of([Group("c", PROMPT, completions, 4, 4)], [dict.fromkeys(range(4), 0)], 3, kept_caches=False)
     assert [(row.ids[: row.start].tolist(), row.ids[row.start :].tolist()) for row in rows] == [
         ([0, 9], ids) for ids in sampled
     ]
