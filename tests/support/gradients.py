@@ -7,11 +7,10 @@ from msgspec.structs import replace
 
 from afresh.core.config import LearnerConfig, ModelConfig, load_config
 from afresh.core.method import Methods
-from afresh.core.records import Completion, Group, floats, ints, pack_floats, pack_ints
+from afresh.core.records import Completion, Group, Problem, Prompt, floats, ints, pack_floats, pack_ints
 from afresh.learner.sharding import Ranks
 from afresh.learner.trainer import Sampled, Trainer
 from afresh.methods.loading import load_methods
-from support.buffers import prompt
 from support.models import make_model
 
 CPU = torch.device("cpu")
@@ -46,7 +45,7 @@ def make_groups(model, lengths=((1, 3, 20, 60), (2, 2), (5, 9, 4)), temperature=
             completions.append(
                 Completion(pack_ints(ids), pack_floats(logprobs), pack_ints([0] * length), "stop", score, score)
             )
-        groups.append(Group(str(number), prompt(ids=prompt_ids), completions, len(group), 1.0))
+        groups.append(Group(str(number), Prompt(Problem("p", ""), pack_ints(prompt_ids)), completions, len(group), 1.0))
     return groups
 
 
