@@ -8,6 +8,8 @@ from afresh.core.config.verifier import FunctionConfig
 from afresh.core.records import Verdict
 from afresh.verifiers.results import ABSTAINED
 
+_READ = ("tests", "stated")  # details that the fates and the evaluation look up by name
+
 
 def combine(functions: Sequence[FunctionConfig], verdicts: Sequence[Verdict]) -> Verdict:
     """The score is the weighted mean of those that are not shaping. The reward adds the rest, on the same scale."""
@@ -27,7 +29,7 @@ def combine(functions: Sequence[FunctionConfig], verdicts: Sequence[Verdict]) ->
     details: dict[str, Any] = {}
     for label, verdict in labelled:
         details[label] = verdict.score
-        details |= {key if key == "tests" else f"{label}/{key}": value for key, value in verdict.details.items()}
+        details |= {key if key in _READ else f"{label}/{key}": value for key, value in verdict.details.items()}
     return Verdict(
         score=fsum(function.weight * verdict.score for function, verdict in scoring) / total,
         reward=fsum(function.weight * verdict.reward for function, verdict in parts) / total,

@@ -112,7 +112,7 @@ def test_weights_and_shaping(graded, file):
     verdicts = graded(["12", "12.0", "13."], functions=functions)
     assert scores(verdicts) == [1, 0.75, 0]
     assert [verdict.reward for verdict in verdicts] == pytest.approx([1, 0.75, 0.1])
-    assert verdicts[2].details == {"math": 0, "exact": 0, "tidy": 1}
+    assert verdicts[2].details == {"math": 0, "stated": False, "exact": 0, "tidy": 1}
 
 
 def test_secrets_stay_out_of_errors(graded, file):
