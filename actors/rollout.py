@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 POLL_SECONDS = 0.02
 BEAT_SECONDS = 0.25
 POLLS_A_ROUND = 50  # where rounds are long, polling faster gains nothing, and a thousand actors would swamp Redis
+EXTENSIONS_A_LEASE = 30
 BACKLOG = 4  # rounds in flight, for each that the engine holds, before a slow verifier stops the leasing
 
 Fetch = Callable[[int, int], Awaitable["Weights | None"]]
@@ -41,6 +42,7 @@ class RolloutActor:
         self._store = Store(job.redis_url, job.run_id)
         self._leases = Leases(self._store, config.buffer, config.learner.groups_per_step, config.run.seed, name)
         self._leash = Leash(config.buffer.lease_seconds)
+        self._extend_seconds = config.buffer.lease_seconds / EXTENSIONS_A_LEASE
         self._flights: dict[asyncio.Task[None], Flight] = {}
         self._wake = asyncio.Event()
         self._update: asyncio.Task[None] | None = None
@@ -50,7 +52,7 @@ class RolloutActor:
         self._handed_in = self._tokens = 0
         self._poll_seconds = POLL_SECONDS
         self._idle_seconds = self._refused_seconds = self._sync_seconds = 0.0
-        self._ticked = self._beaten = self._progressed = time.monotonic()
+        self._ticked = self._beaten = self._extended = self._progressed = time.monotonic()
 
     def leave(self) -> None:
         """`run` returns once the rounds in flight are handed in."""
@@ -145,10 +147,9 @@ class RolloutActor:
         # Checks have hard time-outs, so only the engine and a weight update can hang.
         if self._engine.tokens != self._tokens or not (self._sampling() or self._update):
             self._progressed, self._tokens = now, self._engine.tokens
-            lost = self._leases.extend([flight.lease for flight in self._flights.values()])
-            for task, flight in self._flights.items():
-                if flight.lease.chain.id in lost:
-                    task.cancel()
+            if now - self._extended >= self._extend_seconds:
+                self._extend()
+                self._extended = now
         beat = Beat(
             pid=os.getpid(),
             node=self._node,
@@ -163,6 +164,12 @@ class RolloutActor:
             sync_seconds=self._sync_seconds,
         )
         send_beat(self._store, self._name, beat, silent_for=now - self._progressed)
+
+    def _extend(self) -> None:
+        lost = self._leases.extend([flight.lease for flight in self._flights.values()])
+        for task, flight in self._flights.items():
+            if flight.lease.chain.id in lost:
+                task.cancel()
 
     def _count_idle_time(self) -> None:
         now = time.monotonic()
