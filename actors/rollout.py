@@ -23,7 +23,6 @@ if TYPE_CHECKING:
 POLL_SECONDS = 0.02
 BEAT_SECONDS = 0.25
 POLLS_A_ROUND = 50  # where rounds are long, polling faster gains nothing, and a thousand actors would swamp Redis
-EXTENSIONS_A_LEASE = 30
 BACKLOG = 4  # rounds in flight, for each that the engine holds, before a slow verifier stops the leasing
 
 Fetch = Callable[[int, int], Awaitable["Weights | None"]]
@@ -42,7 +41,6 @@ class RolloutActor:
         self._store = Store(job.redis_url, job.run_id)
         self._leases = Leases(self._store, config.buffer, config.learner.groups_per_step, config.run.seed, name)
         self._leash = Leash(config.buffer.lease_seconds)
-        self._extend_seconds = config.buffer.lease_seconds / EXTENSIONS_A_LEASE
         self._flights: dict[asyncio.Task[None], Flight] = {}
         self._wake = asyncio.Event()
         self._update: asyncio.Task[None] | None = None
@@ -147,7 +145,7 @@ class RolloutActor:
         # Checks have hard time-outs, so only the engine and a weight update can hang.
         if self._engine.tokens != self._tokens or not (self._sampling() or self._update):
             self._progressed, self._tokens = now, self._engine.tokens
-            if now - self._extended >= self._extend_seconds:
+            if now - self._extended >= self._leases.extend_every:
                 self._extend()
                 self._extended = now
         beat = Beat(

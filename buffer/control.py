@@ -86,10 +86,3 @@ class Control:
     def _apply(self, change: Change) -> None:
         if not self._store.apply(change):
             raise Superseded(f"the buffer has left generation {self.generation}")
-
-
-def chain_counts(store: Store) -> dict[str, int]:
-    """At one instant: `opened` equals the sum of the rest."""
-    state, counters = store.state_and_counters()
-    open_now = {name: getattr(state, name) for name in ("waiting", "leased", "ready", "training")}
-    return {"opened": counters.get("opened", 0), **open_now, **{name: counters.get(name, 0) for name in CLOSED}}

@@ -14,6 +14,8 @@ from afresh.core.config import BufferConfig
 from afresh.core.method import Decision
 from afresh.core.records import Completion, Prompt, decode, encode
 
+EXTENSIONS_A_LEASE = 30
+
 
 @dataclass(frozen=True)
 class Lease:
@@ -27,6 +29,9 @@ class Leases:
     def __init__(self, store: Store, config: BufferConfig, groups: int, seed: int, actor: str) -> None:
         self._store, self._keys = store, store.keys
         self._config, self._groups, self._seed, self._actor = config, groups, seed, actor
+        self.extend_every = config.lease_seconds / EXTENSIONS_A_LEASE
+        # A lease outlasts its actor's allowed silence, so that a hang is blamed on the rounds in flight.
+        self._seconds = config.lease_seconds + self.extend_every
 
     def lease(self, state: State, version: int, wanted: int, idle: bool = True) -> list[Lease]:
         """Up to `wanted` rounds for an actor at `version`. `idle`: it has none in flight."""
@@ -42,7 +47,7 @@ class Leases:
         decided_on = (state.generation, state.version + (state.training > 0))
         chains = self._store.scripts["lease"](
             keys=[keys.meta, keys.training, *lane, keys.tokens, keys.protected, keys.chains],
-            args=[*decided_on, token, version, wanted, most_leased, self._config.lease_seconds, int(idle)],
+            args=[*decided_on, token, version, wanted, most_leased, self._seconds, int(idle)],
         )
         return [Lease(decode(chain, Chain), token, state.generation, version) for chain in chains]
 
@@ -50,9 +55,7 @@ class Leases:
         """Extends the leases, and returns the ids of the chains whose leases are lost."""
         pairs = [word for lease in leases for word in (lease.chain.id, lease.token)]
         keys = [self._keys.tokens, self._keys.leased, self._keys.evaluating]
-        return {
-            id.decode() for id in self._store.scripts["extend"](keys=keys, args=[self._config.lease_seconds, *pairs])
-        }
+        return {id.decode() for id in self._store.scripts["extend"](keys=keys, args=[self._seconds, *pairs])}
 
     def judge(self, chain: Chain, completions: Sequence[Completion]) -> Outcome:
         return rule.judge(chain, [each.score for each in completions], self._config, self._seed)

@@ -79,7 +79,10 @@ class LocalServices:
         loopback = "lo0" if sys.platform == "darwin" else "lo"
         scratch = self._folder / "tmp"
         scratch.mkdir()
+        # Ray calls workers on threads, whose own heaps would hand freed memory back and fault it in again.
+        one_heap = {} if Path("/dev/nvidiactl").exists() else {"MALLOC_ARENA_MAX": "1"}
         return {
+            **one_heap,
             **{name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"},
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name: bind to loopback, on Linux too
             "RAY_USAGE_STATS_ENABLED": "0",

@@ -39,6 +39,10 @@ async def _reach_redis(job: Job) -> None:
     store.now()
 
 
+def _are_missing(references: list[Any]) -> bool:
+    return bool(ray.wait(references, num_returns=len(references), timeout=1, fetch_local=False)[1])
+
+
 class Shelf:
     """Tells actors where published weights are in the object store. The supervisor owns them."""
 
@@ -91,7 +95,10 @@ class RolloutShell:
 
         try:
             references = await self._shelf.find.remote(generation, version)
-            return references and Weights(generation, version, [await each for each in references])
+            # The learner may still be copying them, or be stuck at it, which is no fault of this actor's.
+            if not references or await asyncio.to_thread(_are_missing, references):
+                return None
+            return Weights(generation, version, [await each for each in references])
         except (ray.exceptions.RayActorError, ray.exceptions.ObjectLostError, ray.exceptions.RayTaskError):
             return None  # the shelf or the learner's node is gone, and the supervisor will publish again
 

@@ -115,6 +115,12 @@ def test_progress_extends_a_lease(buffer):
     assert buffer.control.expire(deadline) == []
 
 
+def test_a_lease_outlasts_the_silence_that_an_actor_is_allowed_after_its_last_unextended_progress(buffer):
+    progressed = buffer.store.now() + buffer.leases.extend_every
+    buffer.lease()
+    assert buffer.control.expire(progressed + buffer.config.lease_seconds) == []
+
+
 def test_tokens_older_than_the_lease_are_an_error(buffer):
     buffer.skip_to(2)
     with pytest.raises(ValueError, match="leased at version 2"):

@@ -3,7 +3,7 @@
 import secrets
 
 from afresh.buffer.batches import Batches
-from afresh.buffer.control import Control, chain_counts
+from afresh.buffer.control import CLOSED, Control
 from afresh.buffer.leases import Leases
 from afresh.buffer.snapshot import Snapshot, restore_snapshot
 from afresh.buffer.store import Store
@@ -45,7 +45,9 @@ class Buffer:
 
     @property
     def counts(self):
-        return chain_counts(self.store)
+        state, counters = self.store.state_and_counters()
+        open_now = {name: getattr(state, name) for name in ("waiting", "leased", "ready", "training")}
+        return {"opened": counters.get("opened", 0), **open_now, **{name: counters.get(name, 0) for name in CLOSED}}
 
     @property
     def counters(self):
