@@ -28,9 +28,9 @@ def letter_chance(folder, model=None):
 
 def learns(run, tiny_model):
     run.audit()
-    assert letter_chance(run.dir / "model") > letter_chance(tiny_model) + 0.25
-    rewards = [line["reward"] for line in run.metrics if line["reward"] is not None]
-    assert fmean(rewards[-5:]) > fmean(rewards[:3]) + 0.2
+    start, late = letter_chance(tiny_model), [line for line in run.metrics[-8:] if line["reward"] is not None]
+    assert letter_chance(run.dir / "model") > start + 0.25
+    assert fmean([line["reward"] for line in late], [line["first_rollouts"] for line in late]) > start + 0.2
 
 
 def test_a_run_learns_evaluates_exports_and_leaves_nothing(make_run, tiny_model, tmp_path):
