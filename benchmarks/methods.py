@@ -1,47 +1,39 @@
 """Each method's example against the same config with no method, at an equal budget of samples.
 
-python benchmarks/methods.py [FOLDER]. Finished runs in FOLDER are not made again.
+python benchmarks/methods.py [FOLDER]
 """
 
 import json
-import shutil
-import sys
 import tomllib
+from functools import partial
 from pathlib import Path
-from statistics import fmean
 
-import afresh
+from common import SEEDS, medians, once, print_table, read_lines, results_folder, train
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
-SEEDS = (0, 1, 2)
+METHODS = ("ngu", "cuts", "mentor", "mesh")
 
 
-def run(method, seed, folder):
-    config = tomllib.loads((EXAMPLES / f"{method or 'cuts'}.toml").read_text())
-    if not method:
+def run(folder, method, seed):
+    config = tomllib.loads((EXAMPLES / f"{'cuts' if method == 'ngu' else method}.toml").read_text())
+    if method == "ngu":
         del config["cuts"]
-    place = folder / f"{method or 'ngu'}-{seed}"
-    config["run"] = {"dir": place, "seed": seed}
+    config["run"] = {"dir": folder / f"{method}-{seed}", "seed": seed}
     config["data"] |= {name: EXAMPLES / config["data"][name] for name in ("train", "eval")}
-    if not (place / "done").exists():
-        afresh.train(config)
-        for large in ("checkpoints", "model"):
-            shutil.rmtree(place / large)
-        (place / "done").touch()
-    status = json.loads((place / "status.json").read_text())
-    metrics = [json.loads(line) for line in (place / "metrics.jsonl").read_text().splitlines()]
-    mixed = sum((line["mixed"] or 0) * line["rounds"] for line in metrics) / sum(line["rounds"] for line in metrics)
-    return status["evaluations"][str(status["step"])]["eval"], status["step"], mixed
+    place = train(config)
+    status, steps = json.loads((place / "status.json").read_text()), read_lines(place / "metrics.jsonl")
+    mixed = sum((step["mixed"] or 0) * step["rounds"] for step in steps) / sum(step["rounds"] for step in steps)
+    return {"pass": status["evaluations"][str(status["step"])]["eval"], "steps": status["step"], "mixed": mixed}
+
+
+def row(method, results):
+    middle, by_seed = medians(results), ", ".join(f"{each['pass']:.2f}" for each in results)
+    return [method, by_seed, f"{middle['pass']:.2f}", middle["steps"], f"{middle['mixed']:.0%}"]
 
 
 if __name__ == "__main__":
-    folder = Path(sys.argv[1] if len(sys.argv) > 1 else "runs/methods").absolute()
-    methods = (None, "cuts", "mentor", "mesh")
-    results = {(method, seed): run(method, seed, folder) for seed in SEEDS for method in methods}
-    print("| method | held-out pass@1, by seed | mean | steps | mixed rounds |\n|---|---|---|---|---|")
-    for method in methods:
-        passes, steps, mixed = zip(*(results[method, seed] for seed in SEEDS), strict=True)
-        by_seed = ", ".join(f"{each:.2f}" for each in passes)
-        print(
-            f"| {method or 'NGU alone'} | {by_seed} | {fmean(passes):.2f} | {fmean(steps):.0f} | {fmean(mixed):.0%} |"
-        )
+    folder, found = results_folder("methods"), {method: [] for method in METHODS}
+    for seed in SEEDS:
+        for method in METHODS:
+            found[method].append(once(folder / f"{method}-{seed}.json", partial(run, folder, method, seed)))
+    print_table(["", "held-out pass@1, by seed", "median", "steps", "mixed rounds"], [row(*e) for e in found.items()])
