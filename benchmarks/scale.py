@@ -103,4 +103,4 @@ if __name__ == "__main__":
         [[name, *(f"{each[str(length)]:.0%}" for length in LENGTHS)] for name, each in middle.items()],
     )
     pairs = zip(found["8 actors, 32 groups"], found["8 actors, 32 groups, T = 0"], strict=True)
-    print(f"T = 4 takes {median(a['steps'] / b['steps'] for a, b in pairs):.1f} times the steps an hour of T = 0.")
+    print(f"T = 4 takes {median(a['steps'] / b['steps'] for a, b in pairs):.2f} times the steps an hour of T = 0.")

@@ -29,8 +29,9 @@ from afresh.core.weights import Weights
 from afresh.verifiers.math import verify
 
 DEMO = Path(afresh.__file__).parent / "demo"
-TARGET, MOST_SECONDS = 0.70, 600
-GRID = list(product((3e-5, 1e-5), (4, 8)))  # learning rates, and prompts or groups a step
+TARGET, MOST_SECONDS = 0.70, 400
+GRID = ((1e-5, 4), (2e-5, 8), (1e-5, 8))  # learning rates, and prompts or groups a step
+START, BEST_GAIN = 0.3, 0.06  # in pass@1. Steps that even this gain could not bring to the target are not judged
 
 
 class Judge:
@@ -59,7 +60,7 @@ class Judge:
 
 def race(trainer, train, judge, seed, setting, most_seconds=MOST_SECONDS):
     """Seconds of training, and of the whole command, to the first step that reaches the target."""
-    result, curve = {"training": math.inf, "whole": math.inf}, []
+    result, curve, reach = {"training": math.inf, "whole": math.inf}, [], START
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, Path(__file__).with_name("contenders.py"), trainer, train, folder, seed, *setting]
         started = time.monotonic()
@@ -67,10 +68,9 @@ def race(trainer, train, judge, seed, setting, most_seconds=MOST_SECONDS):
             for offer in (json.loads(line.partition(OFFER)[2]) for line in child.stdout if OFFER in line):
                 if offer["training"] > most_seconds:
                     break
-                # Far from the target, every other step will do.
-                near = curve and (curve[-1][1] is None or curve[-1][1] >= TARGET - 0.2)
-                curve.append((offer["training"], judge(Path(folder)) if near else None))
-                if (curve[-1][1] or 0) >= TARGET:
+                if (reach := reach + BEST_GAIN) >= TARGET:
+                    curve.append((offer["training"], reach := judge(Path(folder))))
+                if reach >= TARGET:
                     result = {"training": offer["training"], "whole": offer["at"] - started}
                     break
                 print(file=child.stdin, flush=True)
