@@ -81,14 +81,17 @@ def race(trainer, train, judge, seed, setting, most_seconds=MOST_SECONDS):
 
 
 def tune(trainer, folder, judge):
-    """The grid's fastest setting on a split of the training file. A try ends once it is slower than the best."""
-    seconds = {}
+    """The grid's fastest setting on a split of the training file, or else the one that came nearest.
+
+    A try ends once it is slower than the best.
+    """
+    ranks = {}
     for setting in GRID:
-        trial = partial(
-            race, trainer, folder / "tune.jsonl", judge, 100, setting, min([MOST_SECONDS, *seconds.values()])
-        )
-        seconds[setting] = once(folder / f"{trainer}, tuning {setting}.json", trial)["training"]
-    return min(seconds, key=seconds.get)
+        limit = min([MOST_SECONDS, *(seconds for seconds, _ in ranks.values())])
+        trial = partial(race, trainer, folder / "tune.jsonl", judge, 100, setting, limit)
+        found = once(folder / f"{trainer}, tuning {setting}.json", trial)
+        ranks[setting] = found["training"], -max((rate for _, rate in found["curve"]), default=0)
+    return min(ranks, key=ranks.get)
 
 
 if __name__ == "__main__":
