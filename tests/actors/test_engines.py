@@ -73,6 +73,12 @@ class Bench:
         while self.engine.tokens < tokens:
             await asyncio.sleep(0.001)
 
+    async def across_a_swap(self, count, tokens_before):
+        request = asyncio.ensure_future(self.request(count=count, max_tokens=300))
+        await self.after_tokens(tokens_before)
+        await self.publish()
+        return await request
+
     @torch.no_grad()
     def check(self, completions, prompt=PROMPT):
         """Each token has the log-prob that the weights named on it give."""
@@ -252,14 +258,8 @@ def test_tied_embeddings_at_another_temperature(tmp_path, engine):
 
 @pytest.mark.parametrize("engine", ENGINES)
 def test_kept_caches_serve_only_the_requests_in_flight(tiny_model, engine):
-    async def across_a_swap():
-        request = asyncio.ensure_future(bench.request(count=1, max_tokens=300))
-        await bench.after_tokens(2)
-        await bench.publish()
-        return await request
-
     with Bench(engine, tiny_model, keep_caches=True) as bench, torch.no_grad():
-        [completion] = bench.run(across_a_swap())
+        [completion] = bench.run(bench.across_a_swap(count=1, tokens_before=2))
         bench.check(bench.sample())
         ids, swap = ints(completion.ids).tolist(), ints(completion.versions).tolist().index(2)
         old = bench.models[1](torch.tensor([PROMPT + ids[: swap - 1]]), use_cache=True)
@@ -271,14 +271,8 @@ def test_kept_caches_serve_only_the_requests_in_flight(tiny_model, engine):
 
 @pytest.mark.parametrize("engine", ENGINES)
 def test_each_published_adapter_serves(tiny_model, engine):
-    async def across_a_swap():
-        request = asyncio.ensure_future(bench.request(count=8, max_tokens=300))
-        await bench.after_tokens(8)
-        await bench.publish()
-        return await request
-
     with Bench(engine, tiny_model, lora_rank=4, temperature=1.3) as bench:
-        bench.check(bench.run(across_a_swap()))
+        bench.check(bench.run(bench.across_a_swap(count=8, tokens_before=8)))
         completions = bench.sample()
         assert completions[0].oldest_version == 2
         bench.check(completions)
