@@ -17,7 +17,9 @@ def object_store_bytes(raylet):
 
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
-def test_memory_is_flat_over_2000_steps(make_run):
+def test_memory_is_flat_over_2000_steps(make_run, monkeypatch):
+    # Ray frees objects once a second, so the object store's peak would follow the machine's speed.
+    monkeypatch.setenv("RAY_free_objects_period_milliseconds", "0")
     learner = {"steps": STEPS + 100, "learning_rate": 1e-5, "groups_per_step": 2}
     run = make_run(learner=learner, verifier={"name": f"{REWARDS}:coin"}, run={"checkpoint_every": 50}).start()
     readings = []
