@@ -6,10 +6,9 @@ python benchmarks/buffer.py
 import os
 import random
 import secrets
-import time
 from itertools import count, islice
 
-from common import SEEDS, medians, print_hardware, print_table
+from common import SEEDS, medians, print_hardware, print_table, timed
 
 from afresh.actors.rollout import BEAT_SECONDS
 from afresh.buffer.batches import Batches
@@ -83,12 +82,6 @@ class Workload:
 
     def _open(self, number):
         self._control.open_chains([Chain(f"{i:010}", self._prompt) for i in islice(self._numbers, number)], 0)
-
-
-def timed(work, *arguments):
-    start = time.perf_counter()
-    work(*arguments)
-    return time.perf_counter() - start
 
 
 def measure(url, seed):

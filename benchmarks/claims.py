@@ -22,7 +22,7 @@ VARIANTS = {
     "K = 32": ({"retry_probability": 0, "samples": 32}, {"groups_per_step": 8}),
     "p = 0.75": ({"retry_probability": 0.75}, {"groups_per_step": 55}),
     "p = 0.9": (NGU, {}),
-    "p = 1": ({"retry_probability": 1}, {}),
+    "p = 1": ({"retry_probability": 1}, {"groups_per_step": 32}),
     "p = 0.9, synchronous": (NGU | {"max_staleness": 0}, {}),
     "p = 0.9, T = 1": (NGU | {"max_staleness": 1}, {}),
     "p = 0.9, T = 16": (NGU | {"max_staleness": 16}, {}),

@@ -6,6 +6,7 @@ import platform
 import re
 import shutil
 import sys
+import time
 from pathlib import Path
 from statistics import median
 
@@ -40,6 +41,12 @@ def train(settings):
     for large in ("checkpoints", "model"):
         shutil.rmtree(folder / large, ignore_errors=True)
     return folder
+
+
+def timed(work, *arguments):
+    start = time.perf_counter()
+    work(*arguments)
+    return time.perf_counter() - start
 
 
 def read_lines(path):

@@ -7,12 +7,11 @@ import multiprocessing
 import random
 import resource
 import sys
-import time
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
 import torch
-from common import CORES, SEEDS, SMOL, medians, print_hardware, print_table
+from common import CORES, SEEDS, SMOL, medians, print_hardware, print_table, timed
 
 from afresh.core import cpu
 from afresh.core.config import LearnerConfig, ModelConfig
@@ -99,11 +98,7 @@ def useful_operations(model, groups):
 
 
 def seconds_of(work, *arguments):
-    start = time.perf_counter()
-    work(*arguments)
-    if DEVICE.type == "cuda":
-        torch.cuda.synchronize()
-    return time.perf_counter() - start
+    return timed(work, *arguments) + (timed(torch.cuda.synchronize) if DEVICE.type == "cuda" else 0)
 
 
 def product_rate():
@@ -141,8 +136,7 @@ def apart(work, *arguments):
         return pool.submit(work, *arguments).result()
 
 
-if __name__ == "__main__":
-    print_hardware()
+def print_speeds():
     torch.set_num_threads(CORES)
     best, rows = product_rate(), []
     print(f"{DEVICE.type}: {best / 1e9:,.0f} GFLOP/s on large products\n")
@@ -154,9 +148,18 @@ if __name__ == "__main__":
         peaks = f"{plain[-1]['peak']:.1f} → {ours[-1]['peak']:.1f}"
         rows.append([name, speeds, f"{ratio:.2f}", peaks, f"{medians(ours)['operations'] / best:.0%}"])
     print_table(["groups", "loss tokens/s, plain → afresh", "ratio", "peak GB", "share of the product rate"], rows)
+
+
+def print_memory():
     one_pack = partial(Ours, LearnerConfig(micro_batch_tokens=8192, gradient_checkpointing=False))
     growing = apart(measure, one_pack, [make_groups(0, 1, (2, 2), (length, length)) for length in MEMORY_LENGTHS])
     print_table(
         ["tokens in the pack", *(f"{100 + 2 * length:,}" for length in MEMORY_LENGTHS)],
         [["peak GB", *(f"{each['peak']:.2f}" for each in growing)]],
     )
+
+
+if __name__ == "__main__":
+    print_hardware()
+    print_speeds()
+    print_memory()

@@ -13,7 +13,7 @@ from statistics import median
 import engines
 import numpy as np
 import torch
-from common import CORES, SEEDS, SMOL, medians, print_hardware, print_table
+from common import CORES, SEEDS, SMOL, medians, print_hardware, print_table, timed
 
 from afresh.actors.engine import Request, Sampling
 from afresh.core.config import ModelConfig
@@ -64,12 +64,9 @@ def bare_vllm(llm, requests):
 
 
 def speeds(engine, bare, seed):
-    requests, seconds = mixed_requests(seed), {}
+    requests = mixed_requests(seed)
     sides = {"bare": bare, "ours": lambda each: engines.wait(engines.sample_all(engine.sample, each, AT_ONCE))}
-    for name, side in sides.items():
-        started = time.perf_counter()
-        side(requests)
-        seconds[name] = time.perf_counter() - started
+    seconds = {name: timed(side, requests) for name, side in sides.items()}
     tokens = sum(K * each.sampling.max_tokens for each in requests)
     return {name: tokens / each for name, each in seconds.items()} | {"ratio": seconds["bare"] / seconds["ours"]}
 
