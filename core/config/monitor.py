@@ -32,7 +32,7 @@ class MonitorConfig(Section):
     port: Annotated[int, Field(ge=0, le=65535)] = 0
     """Their port. 0: a free one."""
     trackers: list[Literal["tensorboard", "wandb"]] = []
-    """Where else each step's metrics go."""
+    """Where else each step's metrics go: `tensorboard`, `wandb`."""
     limits: dict[AlarmName, float] = {}
     """Alarms' limits, in place of the defaults."""
     stop_on: list[AlarmName] = []

@@ -45,7 +45,7 @@ class ModelConfig(Section):
     name: Text
     """A Hugging Face model id, or a folder that every node can read."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    """The type to compute in. `auto`: bfloat16 on a GPU that has it. Trained weights are always float32."""
+    """Compute in `float32` or `bfloat16`. `auto`: bfloat16 on a GPU that has it. Trained weights stay float32."""
     lora_rank: NonNegativeInt = 0
     """Train a LoRA adapter of this rank on all linear layers. 0: train every weight."""
     lora_alpha: PositiveFloat | None = None
@@ -66,7 +66,7 @@ class Placed(Section):
 
 class RolloutConfig(Placed):
     engine: Literal["auto", "vllm", "transformers"] = "auto"
-    """`auto`: vLLM where the actor has a GPU and vLLM is installed."""
+    """`vllm`, `transformers`, or `auto`: vLLM where the actor has a GPU and vLLM is installed."""
     actors: NonNegativeInt = 1
     """Rollout actors at the start."""
     min_actors: PositiveInt = 1
@@ -76,7 +76,7 @@ class RolloutConfig(Placed):
     gpus_per_actor: NonNegativeFloat | None = None
     """Above 1, vLLM's tensor parallelism. Default: 1 if the cluster has GPUs; a single GPU is shared."""
     concurrent_rounds: PositiveInt | None = None
-    """Rounds that an actor samples at once. Default: 256 completions' worth with vLLM on a GPU, else 32."""
+    """Rounds that an actor samples at once. Default: enough for 256 completions with vLLM on a GPU, else 32."""
     max_tokens: PositiveInt = 512
     """The longest completion."""
     temperature: PositiveFloat = 1.0
@@ -183,7 +183,7 @@ class LearnerConfig(Placed):
     learning_rate: NonNegativeFloat = 1e-6
     """AdamW's peak learning rate."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
-    """How the learning rate falls to 0 at the run's end."""
+    """`constant`, or `linear` or `cosine`, which fall to 0 at the run's end."""
     warmup_steps: NonNegativeInt = 0
     """Steps over which the learning rate rises from 0."""
     weight_decay: NonNegativeFloat = 0.0

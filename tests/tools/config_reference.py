@@ -10,8 +10,8 @@ from afresh.core.config import Config
 HEAD = """# Settings
 
 A config is a TOML file with these sections. Override any setting after the config's name: `--learner.steps 20`,
-`--rollout.stop '["</answer>"]'`, or `--learner.steps none` for its default. Input files are looked for beside the
-config and then in the working directory; `run.dir` is relative to the working directory.
+`--rollout.stop '["</answer>"]'`, or `--learner.steps none` to unset an optional one. Input files are looked for beside
+the config and then in the working directory; `run.dir` is relative to the working directory.
 
 This page is generated: `python tests/tools/config_reference.py > docs/config.md`.
 """
