@@ -6,9 +6,10 @@ import os
 from typing import Any
 
 import torch
-from transformers import AutoConfig
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
 
 from afresh.actors.engine import Hardware
+from afresh.core.config import Config
 from afresh.core.errors import ConfigError
 from afresh.core.footprint import split_gpu
 from afresh.core.job import Job
@@ -34,15 +35,13 @@ def concurrent_rounds(job: Job, hardware: Hardware) -> int:
 
 def engine_settings(job: Job, hardware: Hardware, arguments_class: Any) -> dict[str, Any]:
     model, rollout = job.config.model, job.config.rollout
-    try:
-        rollout.check_for_vllm()
-    except ValueError as error:
-        raise ConfigError(f"rollout: {error}.") from None
+    dtype = compute_dtype(model, pick_device(hardware.gpus > 0))
+    check_suits(job.config, load_pretrained(AutoConfig, model), hardware, dtype)
     _check_names(rollout.vllm, [field.name for field in dataclasses.fields(arguments_class)])
     settings = {
         "model": model.name,
         "trust_remote_code": model.trust_remote_code,
-        "dtype": str(compute_dtype(model, pick_device(hardware.gpus > 0))).removeprefix("torch."),
+        "dtype": str(dtype).removeprefix("torch."),
         "max_model_len": job.context,
         "max_num_seqs": concurrent_rounds(job, hardware) * job.config.buffer.samples,
         "tensor_parallel_size": max(1, int(hardware.gpus)),
@@ -63,6 +62,30 @@ def engine_settings(job: Job, hardware: Hardware, arguments_class: Any) -> dict[
     return settings | _memory(job, hardware) | rollout.vllm
 
 
+def check_suits(config: Config, model_config: Any, hardware: Hardware, dtype: torch.dtype) -> None:
+    """Refuses what vLLM would fail at later, with no reason given. `engine = "auto"` is decided only here."""
+    other = 'or use rollout.engine = "transformers".'
+    try:
+        config.rollout.check_for_vllm()
+    except ValueError as error:
+        raise ConfigError(f"rollout: {error}.") from None
+    if config.cuts.mode != "off" and config.rollout.temperature != 1:
+        raise ConfigError(f"vLLM cannot report the model's own log-probs under CUTS. Set temperature = 1, {other}")
+    if config.model.lora_rank and hardware.gpus and dtype == torch.float32:
+        raise ConfigError(f"vLLM has no LoRA in float32 on a GPU. Use bfloat16 on a GPU that has it, {other}")
+    if not config.model.lora_rank and _trains_a_part(model_config):
+        raise ConfigError(
+            f"Only the text part of {config.model.name} is trained, and vLLM takes weights only for the whole. "
+            f"Set model.lora_rank, {other}"
+        )
+
+
+def _trains_a_part(model_config: Any) -> bool:
+    trained = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(model_config), None)
+    text = model_config.sub_configs.get("text_config")
+    return text is not None and getattr(trained, "config_class", None) is text
+
+
 def _memory(job: Job, hardware: Hardware) -> dict[str, Any]:
     if not hardware.gpus:
         return {"enforce_eager": True, "kv_cache_memory_bytes": 1 << 30}
@@ -70,9 +93,11 @@ def _memory(job: Job, hardware: Hardware) -> dict[str, Any]:
         return {"gpu_memory_utilization": 0.9 * min(1.0, hardware.gpus)}
     total = torch.cuda.get_device_properties(0).total_memory
     split = split_gpu(job.config, load_pretrained(AutoConfig, job.config.model), job.context, total)
-    # A cache of a stated size, since vLLM's own measurement would see the learner's allocations.
-    sized = {} if "gpu_memory_utilization" in job.config.rollout.vllm else {"kv_cache_memory_bytes": split.cache}
-    return {"gpu_memory_utilization": split.engine / total, **sized}
+    if "gpu_memory_utilization" in job.config.rollout.vllm:
+        return {}
+    # A cache of a stated size, since vLLM's own measurement would see the learner's allocations. The share then
+    # only says what must be free at the start, and a restarted actor finds less than the first did.
+    return {"kv_cache_memory_bytes": split.cache, "gpu_memory_utilization": split.cache / total}
 
 
 def _check_names(settings: dict[str, Any], valid: list[str]) -> None:
