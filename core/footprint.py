@@ -66,6 +66,7 @@ class LearnerBytes:
     weights: int
     optimizer: int  # with the gradients
     activations: int
+    loading: int  # the whole model, before it is sharded
 
     @property
     def total(self) -> int:
@@ -86,6 +87,7 @@ def learner_bytes(config: Config, model_config: Any, context: int, memory: int) 
         weights=(4 * trained + frozen) // learner.workers + start,
         optimizer=12 * trained // learner.workers,
         activations=activation_bytes(model_config, tokens, itemsize, checkpointing) + casts,
+        loading=4 * trained + frozen + _OVERHEAD,
     )
 
 

@@ -48,7 +48,7 @@ class Target:
     def ask(self, **request: Any) -> None:
         import json
 
-        from afresh.core.run_folder import RunFolder
+        from afresh.core.run_folder import FORMAT, RunFolder
         from afresh.monitor.status import ENDED
 
         if (state := self.status()["state"]) in ENDED:
@@ -56,4 +56,4 @@ class Target:
         if isinstance(self._place, RunFolder):
             self._place.ask(request)
         else:
-            self._place.redis.rpush(self._place.keys.requests, json.dumps(request))
+            self._place.redis.rpush(self._place.keys.requests, json.dumps({"format": FORMAT, **request}))

@@ -27,7 +27,10 @@ def memory_report(config: Config, longest_prompt: int) -> list[str]:
             f"  On a GPU of {memory / GB:.0f} GB a learner worker takes {_gb(learner.total)}: weights "
             f"{_gb(learner.weights)}, optimizer {_gb(learner.optimizer)}, activations {_gb(learner.activations)}."
         )
-        if learner.total > memory:
+        if learner.loading > memory:
+            smaller = "Use a smaller model" + ("" if config.model.lora_rank else ", or set model.lora_rank = 16")
+            lines.append(f"    That does not fit: each worker loads all {_gb(learner.loading)} first. {smaller}.")
+        elif learner.total > memory:
             lines.append(f"    That does not fit. {advice(config, learner)}")
         elif config.learner.workers == 1:
             try:
