@@ -103,7 +103,7 @@ class RunFolder:
     def ask(self, request: dict[str, Any]) -> None:
         """Leaves a request for the supervisor."""
         self.requests.mkdir(exist_ok=True)
-        write_json(self.requests / f"{time.time_ns()}-{secrets.token_hex(2)}.json", request)
+        write_json(self.requests / f"{time.time_ns()}-{secrets.token_hex(2)}.json", {"format": FORMAT, **request})
 
     def take_requests(self) -> list[bytes]:
         requests = []
@@ -123,15 +123,19 @@ def _try_lock(file: Any, mode: int, pause: float = 0.0) -> bool:
 
 
 def read_versioned(path: Path, kind: type[Stored]) -> Stored:
+    return decode_versioned(path.read_bytes(), kind, str(path))
+
+
+def decode_versioned(text: bytes, kind: type[Stored], name: str) -> Stored:
     try:
-        data = msgspec.json.decode(path.read_bytes(), type=dict[str, Any])
+        data = msgspec.json.decode(text, type=dict[str, Any])
         if data.get("format") != FORMAT:
             raise AfreshError(
-                f"{path} has format {data.get('format')}, but this afresh reads {FORMAT}. Upgrade afresh."
+                f"{name} has format {data.get('format')}, but this afresh reads {FORMAT}. Upgrade afresh."
             )
         return msgspec.convert(data, kind)
     except msgspec.DecodeError as error:
-        raise Damaged(f"{path} is damaged: {error}.") from None
+        raise Damaged(f"{name} is damaged: {error}.") from None
 
 
 def write_json(path: Path, value: object, durable: bool = True) -> None:

@@ -11,7 +11,7 @@ from afresh.buffer.admission import WINDOW
 from afresh.buffer.control import CLOSED
 from afresh.buffer.store import UNREACHABLE, Store, numbers
 from afresh.core.errors import AfreshError
-from afresh.core.run_folder import FORMAT, RunFolder, read_versioned, write_json
+from afresh.core.run_folder import FORMAT, RunFolder, decode_versioned, read_versioned, write_json
 
 ENDED = ("finished", "stopped", "stalled", "failed", "interrupted")
 _OPEN = ("waiting", "leased", "ready", "training")
@@ -104,7 +104,7 @@ def status_from_redis(store: Store, run_id: str) -> Status:
     stored, live = store.redis.mget(store.keys.status, store.keys.supervised)
     if not stored:
         raise AfreshError(f"This Redis holds no run with the id {run_id}.")
-    return _as_it_is(msgspec.json.decode(stored), bool(live))
+    return _as_it_is(decode_versioned(stored, dict[str, Any], f"The status of {run_id}"), bool(live))
 
 
 def _as_it_is(status: Status, live: bool) -> Status:

@@ -5,11 +5,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path, PurePosixPath
 
 import fsspec
-import msgspec
 
 from afresh.core.checkpoints import MANIFEST, Checkpoints
 from afresh.core.errors import AfreshError, ConfigError
-from afresh.core.run_folder import RunFolder, RunRecord
+from afresh.core.run_folder import RunFolder, RunRecord, decode_versioned
 
 _OURS = {
     *("run.json", "config.toml", "status.json", "run.log", "metrics.jsonl", "groups.jsonl"),
@@ -38,7 +37,7 @@ class Mirror:
             remote = self._listing()
             if "run.json" not in remote:
                 return
-            record = msgspec.json.decode(self._files.cat_file(self._at("run.json")), type=RunRecord)
+            record = decode_versioned(self._files.cat_file(self._at("run.json")), RunRecord, "The mirror's run.json")
             if self._folder.record.exists() and self._folder.read_record().id != record.id:
                 raise AfreshError(f"run.mirror = {self._url} holds another run than {self._folder.path}.")
             here = [each.path.name for each in Checkpoints(self._folder.checkpoints).all()]

@@ -2,13 +2,14 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator
-from typing import Annotated
+from typing import Annotated, Literal
 
 import msgspec
 from msgspec import Meta, Struct
 
 
 class Request(Struct, frozen=True, omit_defaults=True):
+    format: Literal[1] = 1
     stop: bool = False
     actors: Annotated[int, Meta(ge=0)] | None = None
 

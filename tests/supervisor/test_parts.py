@@ -15,6 +15,7 @@ from afresh.supervisor.autoscaler import Autoscaler, Reading
 from afresh.supervisor.failures import Restarts
 from afresh.supervisor.feeder import Feeder
 from afresh.supervisor.logs import Logs
+from afresh.supervisor.memory import memory_report
 from support.buffers import Buffer, prompt
 from support.models import make_model
 
@@ -104,3 +105,10 @@ def test_a_shared_gpu_is_split_or_the_setting_to_change_is_named():
     learner, split = learner_bytes(config, model, 1024, 80 * GB), split_gpu(config, model, 1024, 80 * GB)
     assert 12.5 < learner.weights / GB < 13  # frozen, at two bytes each
     assert split.cache > 20 * GB and learner.total + split.engine < 80 * GB
+
+
+def test_sharding_does_not_fit_a_model_that_one_gpu_cannot_load(tmp_path):
+    AutoConfig.for_model("llama").save_pretrained(tmp_path)  # 25 GB in float32
+    config = load_config({"model": {"name": str(tmp_path)}, "data": {"train": "-"}, "learner": {"workers": 16}})
+    _, on_24_gb, verdict, on_80_gb = memory_report(config, 100)
+    assert "24 GB" in on_24_gb and "loads all 26.6 GB first" in verdict and "80 GB" in on_80_gb
