@@ -1,6 +1,6 @@
 """The NGU paper's claims, on addition, at an equal budget of samples. The plot needs matplotlib.
 
-python benchmarks/claims.py [FOLDER [SAMPLES]]
+python benchmarks/claims.py [FOLDER [SAMPLES [VARIANT ...]]]
 """
 
 import sys
@@ -71,7 +71,7 @@ def plot(path, start, ends):
     figure = Figure(figsize=(10, 3.8), layout="constrained")
     for axes, (title, names) in zip(figure.subplots(1, 2, sharey=True), PLOTTED.items(), strict=True):
         axes.plot(addition.DIGITS, start.values(), ":", color="grey", label="start")
-        for name in names:
+        for name in filter(ends.get, names):
             axes.plot(addition.DIGITS, ends[name].values(), "o--" if name.startswith("K") else "o-", label=name)
         axes.set_xticks(addition.DIGITS, [f"{digits}\n({rate:.2f})" for digits, rate in start.items()])
         axes.set(title=title, xlabel="digits (pass@1 at the start)", ylabel="pass@1", ylim=(0, 1.02))
@@ -80,14 +80,17 @@ def plot(path, start, ends):
 
 
 if __name__ == "__main__":
-    folder, results = results_folder("claims"), {name: [] for name in VARIANTS}
+    results = {name: [] for name in sys.argv[3:] or VARIANTS}
+    if unknown := results.keys() - VARIANTS.keys():
+        sys.exit(f"{sorted(unknown)} is not among the variants: {list(VARIANTS)}")
+    folder = results_folder("claims")
     for seed in SEEDS:
         task = folder / f"seed-{seed}"
         if not (task / "eval.jsonl").exists():
             addition.prepare(task, seed)
-        for name in VARIANTS:
+        for name in results:
             results[name].append(once(task / f"{name}, {SAMPLES}.json", partial(run, task, seed, name)))
-    starts = [each["before"] for each in results["K = 4"]]
+    starts = [each["before"] for each in next(iter(results.values()))]
     ends = {name: [each["after"] for each in found] for name, found in results.items()}
     print_table(
         ["digits", *addition.DIGITS, "6, over seeds", "steps", "completions a step", "mean age"],
