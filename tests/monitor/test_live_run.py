@@ -21,9 +21,10 @@ from support.runs import AFRESH, REWARDS, Run, afresh, send
 from support.watching import DEPLOY, api, chromium, fetch, opened, program, prometheus
 
 REWARD = """
+import secrets
+
 def score(completion):
-    heads = sum(map(ord, completion)) * 2654435761 >> 13 & 1
-    return {"score": heads, "answer": completion, "characters": len(completion)}
+    return {"score": secrets.randbits(1), "answer": completion, "characters": len(completion)}
 """
 
 

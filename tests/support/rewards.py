@@ -1,6 +1,7 @@
 """Rewards for runs on tiny models."""
 
 import os
+import secrets
 import signal
 import time
 import zlib
@@ -11,8 +12,8 @@ def letter(completion):
 
 
 def coin(completion):
-    """Hard to learn, so rounds stay mixed however long the run."""
-    return float(sum(map(ord, completion)) * 2654435761 >> 13 & 1)
+    """Keeps rounds mixed however long the run. Any function of the text would be learnt, and the run would stall."""
+    return float(secrets.randbits(1))
 
 
 def constant(completion, score):
@@ -34,7 +35,8 @@ def poison(completion, prompt):
 
 def huge(completion):
     """A shaped reward past float32."""
-    return {"score": coin(completion), "reward": 1e60 * coin(completion)}
+    score = coin(completion)
+    return {"score": score, "reward": 1e60 * score}
 
 
 def rare(completion):
