@@ -24,18 +24,18 @@ def test_all_three_combine_and_survive_a_resume(make_run, tmp_path, monkeypatch,
             cuts={"mode": "mixed", "after": 1, "min_probability": 0.0},
             mesh={"prefixes": ["X", "YY"], "strategies": 2, "weight": 0.01},
             mentor={"after_rounds": 1, "endpoint": {"url": server.url, "model": "m", "key_variable": "MENTOR_KEY"}},
-            learner={"learning_rate": 1e-4},
+            learner={"steps": 80, "learning_rate": 1e-4},  # only about one step in five has a hinted group
         )
-        run.start("--learner.steps", 10).finish()
+        run.start("--learner.steps", 40).finish()
         run.start().finish().audit()
     for round in run.rounds:
         kinds = {(each["text"][:2], each["tags"].get("cuts")) for each in round["rollouts"]}
         assert kinds == {("X\n", None), ("X\n", 1), ("YY", None), ("YY", 1)}
         assert round["prompt"].count("Hint: try harder") == ("parent" in round)
     hinted = Counter(group["version"] for group in run.groups if group["chain"].endswith("+"))
-    assert set(hinted.values()) == {1} and min(hinted) < 10 < max(hinted)
+    assert set(hinted.values()) == {1} and min(hinted) < 40 < max(hinted)
     rescued = [line["mentor_rescued"] for line in run.metrics]
-    assert rescued == sorted(rescued) and rescued[9] > 0
+    assert rescued == sorted(rescued) and rescued[39] > 0
     assert any(line["method_loss"] > 0 for line in run.metrics)
     assert server.calls[0]["headers"]["Authorization"] == "Bearer key-not-for-logs"
     assert not any(b"key-not-for-logs" in path.read_bytes() for path in run.dir.rglob("*") if path.is_file())
@@ -61,7 +61,12 @@ def test_a_method_from_the_users_own_file(make_run, tmp_path, engine):
 
 @pytest.mark.slow
 def test_the_policy_as_its_own_mentor_with_cuts_on_solved_rounds(make_run):
-    mentor = {"after_rounds": 1, "max_tokens": 8, "prompt": "{problem} {attempts}"}
-    run = make_run(mentor=mentor, cuts={"mode": "solved", "after": 0, "min_probability": 0.0}, learner={"steps": 40})
+    run = make_run(
+        mentor={"after_rounds": 1, "max_tokens": 8, "max_share": 1.0, "prompt": "{problem} {attempts}"},
+        cuts={"mode": "solved", "after": 0, "min_probability": 0.0},
+        verifier={"name": f"{REWARDS}:coin"},
+        buffer={"samples": 2},  # a quarter of rounds are all wrong, and a quarter all right
+        learner={"steps": 40},
+    )
     run.start().finish().audit()
     assert sum(line["mentor_hints"] for line in run.metrics) > 0 < sum(line["cuts_rounds"] for line in run.metrics)
