@@ -16,6 +16,7 @@ from support.redis_server import RedisServer, free_port, until
 from support.runs import REWARDS, afresh, is_running, send
 
 ENDLESS = {"learner": {"steps": 10**6, "learning_rate": 1e-5}, "verifier": {"name": f"{REWARDS}:coin"}}
+START_SECONDS = 60  # what a worker that freezes while it starts is given: the default outlasts the tests' waits
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
 
 
@@ -83,6 +84,15 @@ def test_stuck_workers_are_named_and_replaced(make_run):
     run.wait_for(lambda status: "The learner made no progress for 5 s while" in run.output)
     run.wait_for_steps()
     until(lambda: not any(map(is_running, frozen)), 60, "the stuck workers to be killed")
+    stop(run)
+
+
+@pytest.mark.slow
+def test_a_learner_that_is_stuck_while_it_starts_is_replaced(make_run):
+    run = make_run(**ENDLESS, cluster={"start_seconds": START_SECONDS}).start()
+    send(frozen := run.wait_for(lambda status: status["learner"]["pid"])["learner"]["pid"], signal.SIGSTOP)
+    assert run.wait_for_steps()["learner"]["pid"] != frozen
+    assert f"The learner made no progress for {START_SECONDS} s while" in run.output
     stop(run)
 
 
@@ -226,7 +236,8 @@ def test_chaos(make_run, own_redis):
         random.Random(int(os.environ.get("AFRESH_CHAOS_SEED", 0))),
         int(os.environ.get("AFRESH_CHAOS_FAULTS", 8)),
     )
-    run = make_run(**ENDLESS, buffer={"url": own_redis.url, "lease_seconds": 6}, rollout={"actors": 2}).start()
+    buffer = {"url": own_redis.url, "lease_seconds": 6}
+    run = make_run(**ENDLESS, buffer=buffer, rollout={"actors": 2}, cluster={"start_seconds": START_SECONDS}).start()
 
     def strike(pid, number):
         if pid and any(each.pid == pid and is_running(each) for each in run.seen):
