@@ -20,21 +20,13 @@ from support.redis_server import until
 from support.runs import AFRESH, REWARDS, Run, afresh, send
 from support.watching import DEPLOY, api, chromium, fetch, opened, program, prometheus
 
-REWARD = """
-import secrets
-
-def score(completion):
-    return {"score": secrets.randbits(1), "answer": completion, "characters": len(completion)}
-"""
-
 
 @pytest.fixture(scope="module")
 def live(tmp_path_factory, tiny_model, redis_url):
     root = tmp_path_factory.mktemp("live")
-    (root / "reward.py").write_text(REWARD)
     settings = {
         "run": {"checkpoint_every": 0},
-        "verifier": {"name": f"{root / 'reward.py'}:score"},
+        "verifier": {"name": f"{REWARDS}:coin_with_details"},
         "buffer": {"url": redis_url, "max_staleness": 2},
         "learner": {"steps": 100_000, "learning_rate": 1e-5},
         "monitor": {"trackers": ["tensorboard"], "stop_on": ["falsely_accepted"]},

@@ -16,6 +16,10 @@ def coin(completion):
     return float(secrets.randbits(1))
 
 
+def coin_with_details(completion):
+    return {"score": coin(completion), "answer": completion, "characters": len(completion)}
+
+
 def constant(completion, score):
     return score
 
